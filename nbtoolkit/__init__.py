@@ -1,0 +1,35 @@
+"""Fine-tune a language model in a notebook, on the hardware you have.
+
+The public names are imported on first use, so importing the package loads no torch and changes nothing global.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "errors": ["ToolkitError"],
+    "recipe": ["Recipe"],
+    "hardware": ["Machine", "doctor", "explain", "probe"],
+    "data": ["Data"],
+    "api": ["load_data"],
+    "widgets.pickers": ["DevicePicker", "DtypeSelector", "QuantizationSelector"],
+    "widgets.gauge": ["MemoryGauge"],
+    "widgets.data_picker": ["DataPicker"],
+}
+_HOME = {name: module for module, names in _PUBLIC.items() for name in names}
+
+__all__ = sorted(_HOME)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOME[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from nbtoolkit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `run(args) -> Outcome`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+
+from nbtoolkit import __version__
+from nbtoolkit.errors import ToolkitError
+
+COMMANDS = {
+    "doctor": "check this machine and print a fix for each problem",
+    "plan": "resolve a recipe for a machine and say whether it fits",
+    "data": "show what would be trained on",
+    "train": "fine-tune a model",
+    "generate": "answer prompts with a model or a run",
+    "evaluate": "score a run against its base model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="nbtoolkit", description="Fine-tune a language model on the hardware you have."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # The other commands' imports are not paid for.
+            module = importlib.import_module(f"{__name__}.{name}_command")
+            module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # Standard output carries the result alone.
+            outcome = args.run(args)
+    except ToolkitError as error:
+        print(f"nbtoolkit: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print(f"nbtoolkit: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        return 130
+    print(json.dumps(outcome.data, indent=2, default=str) if args.json else outcome.text)
+    return int(outcome.status)

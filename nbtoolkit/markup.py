@@ -1,0 +1,71 @@
+"""Static HTML and text for reprs and widgets. Every string is escaped unless it is marked as `Html`."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+
+# Mid-tone colours and translucent greys read on light and dark themes alike; text keeps the theme's own colour.
+BLUE, GREEN, AMBER, RED, PURPLE, GREY = "#3b82c4", "#3a9a5c", "#d98e04", "#d6493f", "#9168c0", "#8a8f98"
+RULE = "1px solid rgba(128,128,128,.3)"
+SHADE = "rgba(128,128,128,.14)"
+
+_SEVERITIES = {"ok": ("✓", GREEN), "info": ("•", BLUE), "warning": ("▲", AMBER), "error": ("✕", RED)}
+
+
+class Html(str):
+    """Markup that is already safe."""
+
+
+def escape(value: object) -> Html:
+    if isinstance(value, Html):
+        return value
+    # Notebook front ends typeset the text between two dollar signs, unless the signs sit in elements of their own.
+    return Html(html.escape(str(value)).replace("$", "<span>$</span>"))
+
+
+def tag(name: str, *children: object, style: str = "") -> Html:
+    attribute = f' style="{html.escape(style)}"' if style else ""
+    return Html(f"<{name}{attribute}>{''.join(map(escape, children))}</{name}>")
+
+
+def muted(*children: object) -> Html:
+    return tag("div", *children, style="opacity:.75;font-size:.92em;line-height:1.4")
+
+
+def code(*children: object) -> Html:
+    """A block that keeps its line breaks, for commands and users' text."""
+    style = f"white-space:pre-wrap;overflow-wrap:anywhere;margin:4px 0;padding:6px 8px;background:{SHADE}"
+    return tag("pre", *children, style=f"{style};color:inherit;border-radius:4px;line-height:1.4")
+
+
+def notice(severity: str, *children: object) -> Html:
+    """A line marked "ok", "info", "warning" or "error" by a symbol as well as a colour."""
+    symbol, colour = _SEVERITIES[severity]
+    mark = tag("span", symbol, style=f"color:{colour};font-weight:700;flex:0 0 1.2em")
+    body = tag("div", *children, style="min-width:0;flex:1;white-space:pre-line;overflow-wrap:anywhere")
+    return tag("div", mark, body, style="display:flex;gap:4px;line-height:1.45;margin:2px 0")
+
+
+def table(rows: Iterable[Sequence[object]], header: Sequence[object] = ()) -> Html:
+    cell = f"text-align:left;vertical-align:top;padding:3px 14px 3px 0;border-bottom:{RULE};white-space:pre-line"
+
+    def line(name: str, values: Sequence[object]) -> Html:
+        return tag("tr", *(tag(name, value, style=cell) for value in values), style="background:none")
+
+    lines = ([line("th", header)] if header else []) + [line("td", row) for row in rows]
+    style = "border-collapse:collapse;table-layout:auto;margin:4px 0;font-size:inherit;line-height:1.4"
+    return tag("div", tag("table", *lines, style=style), style="overflow-x:auto")
+
+
+def card(title: object, *children: object) -> Html:
+    heading = tag("div", title, style="font-weight:600;margin-bottom:4px")
+    style = f"border:{RULE};border-radius:6px;padding:10px 14px;max-width:880px;box-sizing:border-box;line-height:1.45"
+    return tag("div", heading, *children, style=style)
+
+
+def text_table(rows: Iterable[Sequence[object]], header: Sequence[object] = ()) -> str:
+    """The same rows as `table`, aligned for a terminal."""
+    lines = [[str(value) for value in row] for row in ([header] if header else []) + list(rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

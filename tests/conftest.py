@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+
+# Tiny models gain nothing from threads, and parallel test workers would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBTOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(family, **config)` gives the folder of a tiny random model, built once."""
+    built = {}
+
+    def folder(family="llama", **overrides):
+        key = repr((family, sorted(overrides.items())))
+        if key not in built:
+            built[key] = tiny.build_model(tmp_path_factory.mktemp(family), family, **overrides)
+        return built[key]
+
+    return folder
