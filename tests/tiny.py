@@ -34,7 +34,11 @@ FAMILIES = {
     },
     "phi3": {**_SIZES, "sliding_window": 8},
     "gpt2": {
-        **{"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512, "initializer_range": 0.1},
+        "n_embd": 64,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 512,
+        "initializer_range": 0.1,
         **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
     },
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
