@@ -1,0 +1,90 @@
+"""Which attention implementation to use."""
+
+from __future__ import annotations
+
+import re
+
+from nbtoolkit.errors import ToolkitError, not_one_of
+from nbtoolkit.hardware.choices import Choice, trial_failure
+from nbtoolkit.hardware.machine import Machine
+from nbtoolkit.hardware.precision import device_family
+from nbtoolkit.recipe import ATTENTIONS
+
+EXPERIMENTAL = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+_LARGEST_FLASH_HEAD = 256
+# torch knows that it has no fused kernel for the card, and so falls back by itself. Other failures it walks into.
+_DECLINED = re.compile(r"no available kernel|no viable backend|not compiled|only supports|not supported", re.IGNORECASE)
+
+
+def sdpa_fault(machine: Machine, device: str) -> str | None:
+    """Why SDPA is unsafe on a device: its fused kernel would be picked, and hangs, crashes or miscalculates."""
+    failure = trial_failure(machine.device(device), "flash_sdpa")
+    return failure if failure and not _DECLINED.search(failure) else None
+
+
+def efficient_sdpa(machine: Machine, device: str, dtype: str) -> bool:
+    """Whether SDPA trains there without memory that is quadratic in the length."""
+    backend, trial = machine.backend(device), machine.device(device).trials.get("flash_sdpa")
+    if sdpa_fault(machine, device):
+        return False
+    if backend == "CPU":
+        return True
+    kind = device_family(machine, device)
+    if backend == "CUDA":  # Cards without the flash kernel have the memory-efficient one, but not for bf16.
+        return dtype != "bf16" or kind.bf16
+    if trial is not None:
+        return trial == "ok" and (backend == "ROCm" or dtype != "fp32")
+    return kind.fused_sdpa == "yes" or (kind.fused_sdpa == "experimental" and machine.env.get(EXPERIMENTAL) == "1")
+
+
+def flash_attn_obstacle(machine: Machine, device: str) -> str | None:
+    """Why the flash-attn package cannot serve a device, whatever the model."""
+    found, backend = machine.device(device), machine.backend(device)
+    if backend not in ("CUDA", "ROCm"):
+        return f"flash-attn does not run on {backend}"
+    if found.trials.get("flash_attn") == "ok":
+        return None
+    if not (kind := device_family(machine, device)).flash_attn:
+        return f"flash-attn does not support {found.name} ({kind.name})"
+    if not (machine.packages.get("flash-attn") or machine.packages.get("flash_attn")):
+        return "flash-attn is not installed"
+    return trial_failure(found, "flash_attn")
+
+
+def choose_attention(
+    machine: Machine,
+    device: str,
+    dtype: str,
+    requested: str,
+    *,
+    model_sdpa: bool = True,
+    model_flash: bool = True,
+    head_size: int | None = None,
+) -> Choice:
+    """What a model's own config asks for plays no part: it was written for another machine."""
+    if requested not in ("auto", *ATTENTIONS):
+        raise not_one_of("attention", requested, ("auto", *ATTENTIONS))
+    no_flash = flash_attn_obstacle(machine, device)
+    if not no_flash and not model_flash:
+        no_flash = "this model does not support flash-attn"
+    if not no_flash and dtype == "fp32":
+        no_flash = "flash-attn needs fp16 or bf16"
+    if not no_flash and (head_size or 0) > _LARGEST_FLASH_HEAD:
+        no_flash = f"flash-attn takes heads up to {_LARGEST_FLASH_HEAD} wide, and this model's are {head_size}"
+    no_sdpa = sdpa_fault(machine, device) if model_sdpa else "this model does not support SDPA"
+    obstacles = {"flash_attention_2": no_flash, "sdpa": no_sdpa, "eager": None}
+    possible = [name for name, obstacle in obstacles.items() if not obstacle]
+
+    if requested in possible:
+        return Choice(requested, "As asked.")
+    if requested != "auto":
+        choices = ", ".join(["auto", *possible])
+        raise ToolkitError(f"Attention {requested!r} cannot be used: {obstacles[requested]}. Choose from: {choices}.")
+    if not no_flash:
+        return Choice("flash_attention_2", "flash-attn is installed and supports this card and model.")
+    if no_sdpa:
+        return Choice("eager", f"Plain attention, because {no_sdpa} and {no_flash}.")
+    cost = (
+        "" if efficient_sdpa(machine, device, dtype) else " It has no fused kernel here, so long rows cost more memory."
+    )
+    return Choice("sdpa", f"SDPA is built into torch; {no_flash}.{cost}")

@@ -1,0 +1,192 @@
+"""Error messages by kind. A pattern gathers the wordings of all backends and versions; the first match decides."""
+
+from __future__ import annotations
+
+from nbtoolkit.hardware.finding import Finding, set_variable
+
+_GPU_MEMORY = (
+    r"(cuda|hip|mps|xpu|gpu|triton)\b.{0,40}out of memory|out of memory.{0,20}tried to allocate|OutOfMemoryError"
+    r"|(blas|dnn|sparse|solver)(lt)?_status_alloc(ation)?_failed|(hip|cuda)Error(OutOfMemory|MemoryAllocation)"
+    r"|rocblas_status_memory_error|miopenStatusAllocFailed|CUDA_ERROR_OUT_OF_MEMORY|OUT_OF_DEVICE_MEMORY"
+    r"|HSA_STATUS_ERROR_OUT_OF_RESOURCES|(UR_RESULT|PI)_ERROR_OUT_OF_RESOURCES|invalid buffer size: [\d.]+ [GM]i?B"
+    r"|kIOGPUCommandBufferCallbackErrorOutOfMemory|out of memory at line \d+ in file"
+)
+_HOST_MEMORY = (
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|\b(Arrow|_?Array)?MemoryError\b|cannot allocate memory"
+    r"|bad_alloc|bad allocation|OUT_OF_HOST_MEMORY|unable to allocate [\d.]+ [KMGT]iB|paging file is too small"
+    r"|OOMKilled|oom[-_]kill|out of memory: kill"
+)
+OUT_OF_MEMORY = f"{_GPU_MEMORY}|{_HOST_MEMORY}"
+
+_DOCTOR = "nbtoolkit doctor"
+_SMALLER = (
+    'recipe = recipe.replace(micro_batch_tokens=512, gradient_checkpointing=True, quantization="nf4")\n'
+    "# model.unload() frees an earlier model; closing other notebooks frees theirs"
+)
+_AUTO_DTYPE = 'recipe = recipe.replace(dtype="auto")'
+_SDPA = 'recipe = recipe.replace(attention="sdpa")'
+
+
+def _error(message: str, fix: str, *, restart: bool = False) -> Finding:
+    return Finding("error", message, fix, restart)
+
+
+KINDS = {
+    _GPU_MEMORY: _error(
+        "The GPU ran out of memory: the job is too big, or an earlier model is still loaded.", _SMALLER
+    ),
+    _HOST_MEMORY: _error("The computer or container ran out of memory (RAM).", _SMALLER),
+    r"LLVM ERROR.{0,80}bf16|fdot2\.bf16": _error(
+        "A bf16 kernel was compiled for an AMD card without native bf16, such as RDNA 2.",
+        'recipe = recipe.replace(dtype="fp16")',
+        restart=True,
+    ),
+    r"flash.?att\w* ?2? only supports? (ampere|.{0,30}GPUs)|flash.?att\w*.{0,40}only supports? (fp16|torch.float16)"
+    r"|flash.?att\w* ?[23]?.{0,30}(toggled on|not available|not installed|at most 256)|No module named 'flash_attn"
+    r"|flash_attn\w*.{0,120}undefined symbol|does not support flash attention|not found.{0,30}: flash_attn": _error(
+        "flash-attn is missing, was built for another torch, or does not support this card, dtype or model.", _SDPA
+    ),
+    r"no available kernel\. aborting|no viable backend for scaled_dot|does not support an attention implementation"
+    r"|attention on .{0,30}GPU is still experimental|cutlassF: no kernel found": _error(
+        "SDPA has no fused kernel for this card, dtype or model.", 'recipe = recipe.replace(attention="eager")'
+    ),
+    r"libbitsandbytes|bitsandbytes.{0,80}(without GPU support|not compiled|native library|is required|binary not found)"
+    r"|CUDA setup failed|(requires|using) .{0,50}bitsandbytes|No module named .{1,2}bitsandbytes|CPU-only version of bits"
+    r"|metadata was found for bitsandbytes|(CUDA|ROCm) binary not found|cublasLt ran into an error"
+    r"|at line \d+ in file \S*(ops|pythonInterface)\.(cu|hip|cpp)|no attribute 'c(quantize|dequantize|get_col)": _error(
+        "bitsandbytes is missing, too old, or has no binary for this torch build and card. Only quantization needs it.",
+        'pip install --upgrade "bitsandbytes>=0.50"\n# or do without it: quantization="none"',
+        restart=True,
+    ),
+    r"invalid device function|hipError(NoBinaryForGpu|InvalidDeviceFunction|InvalidImage)|TensileLibrary"
+    r"|HSA_STATUS_ERROR_INVALID_ISA|HIP error: (no kernel image|the operation cannot be performed in the present)": _error(
+        "This torch build has no code for the card, or on AMD the integrated GPU was taken instead of the discrete one.",
+        f"{_DOCTOR}\n# prints the build, HSA_OVERRIDE_GFX_VERSION or HIP_VISIBLE_DEVICES that this machine needs",
+        restart=True,
+    ),
+    r"no kernel image is available|NoKernelImageForDevice|not compatible with the current PyTorch|STATUS_ARCH_MISMATCH"
+    r"|device kernel image is invalid|does not include kernels for this GPU|no longer supports this GPU": _error(
+        "This torch build has no code for the card's architecture.",
+        f"{_DOCTOR}\n# prints the install command of a build that has it (cu126 for cards up to the V100)",
+        restart=True,
+    ),
+    r"hipblaslt on an? unsupported architecture|HIPBLAS_STATUS_NOT_SUPPORTED": _error(
+        "hipBLASLt does not support this card.", set_variable("TORCH_BLAS_PREFER_HIPBLASLT", "0"), restart=True
+    ),
+    r"not (compiled|linked) with (support for )?(cuda|xpu|mps|rocm|hip)|no attribute '_cuda_setDevice'": _error(
+        "This is a CPU build of torch, or one for another make of GPU.",
+        f"{_DOCTOR}\n# prints the install command of the right build",
+        restart=True,
+    ),
+    r"/dev/(kfd|dri)\S*.{0,40}(permission denied|not permitted)|permission denied.{0,10}/dev/(kfd|dri)"
+    r"|unable to open /dev/kfd|not member of .(render|video). group": _error(
+        "This user may not open the GPU's device nodes, /dev/kfd and /dev/dri.",
+        'sudo usermod -aG render,video "$USER"\n# then log in again; a container needs --device /dev/kfd --device /dev/dri',
+        restart=True,
+    ),
+    r"driver on your system is too old|driver version is insufficient|driver/library version mismatch|InsufficientDriver"
+    r"|unsupported display driver|forward compatibility was attempted|compiled with an unsupported toolchain": _error(
+        "The NVIDIA driver is older than this torch build needs, or was updated without a reboot.",
+        f"{_DOCTOR}\n# prints a build that suits the driver; after a driver update, reboot",
+        restart=True,
+    ),
+    r"found no NVIDIA driver|no (cuda|hip|xpu) (gpus|devices) are available|no (cuda|rocm)-capable device|hipErrorNoDevice"
+    r"|CUDA unknown error|CUDA driver initialization failed|but torch.cuda.is_available\(\) is False": _error(
+        "torch sees no GPU: the driver is missing, a mask hides the card, or the build is for another make (not ROCm).",
+        _DOCTOR,
+        restart=True,
+    ),
+    r"invalid device ordinal|invalid device id|hipErrorInvalidDevice\b|HIP_VISIBLE_DEVICES contains more devices": _error(
+        "There is no GPU with that index. A mask such as CUDA_VISIBLE_DEVICES numbers the visible ones from 0.",
+        'recipe = recipe.replace(device="auto")',
+    ),
+    r"busy or unavailable": _error(
+        "Another process has this GPU to itself.", "nvidia-smi\n# lists the process; end it or choose another device"
+    ),
+    r"attempting to unscale FP16 gradients|_amp_foreach_non_finite_check_and_unscale\w*. not implemented": _error(
+        "Loss scaling needs the trainable weights in fp32, but they are in fp16 or bf16.",
+        "for weight in model.parameters():\n    if weight.requires_grad:\n        weight.data = weight.data.float()",
+    ),
+    r"(doesn't|does not) support (bf16|bfloat16)|(bfloat16|bf16) is (not|only) supported|unsupported ScalarType BFloat16"
+    r"|feature '\.?bf16' requires|not implemented for '(BFloat16|Half)'|(bf16|fp16) mixed precision.{0,40}(requires|only)"
+    r"|tf32.{0,3} requires ampere": _error(
+        "This device does not support the dtype that was asked for. trl asks for bf16 unless it is told otherwise.",
+        f"{_AUTO_DTYPE}\n# gives fp16 on cards without bf16, and fp32 on such CPUs; in trl, set both bf16 and fp16",
+    ),
+    r"(to|must|should) have the same dtype|expected scalar type \w+ but found|expected dtype \S+ (for .{0,12})?but got"
+    r"|input type \(.{0,40}\) and (weight|bias) type|dtypes? (must )?match|requires the same element type": _error(
+        "Tensors of two dtypes met, as when fp32 adapters or norms run with 16-bit weights outside autocast.",
+        "# nbt.generate does this for you\nwith torch.autocast(model.device.type, dtype=torch.bfloat16):  # or float16\n"
+        "    output = model.generate(**inputs)",
+    ),
+    r"probability tensor contains either|loss scale.{0,30}minimum": _error(
+        "The model's output is NaN or infinite: fp16 overflowed, or training diverged.",
+        'recipe = recipe.replace(dtype="fp32", learning_rate=1e-4)  # or bf16, where it is native',
+    ),
+    r"expected all tensors to be on the same device|placeholder storage has not been allocated on MPS"
+    r"|must have its parameters and buffers on device|can't train a model that has been loaded .{0,60}device": _error(
+        "The model and its inputs are on different devices, or several GPUs were used where one was meant.",
+        "inputs = inputs.to(model.device)\n# or show torch one GPU only: CUDA_VISIBLE_DEVICES=0, HIP_VISIBLE_DEVICES=0",
+    ),
+    r"modules are dispatched on the CPU or the disk|offload the whole model to the disk": _error(
+        "The model does not fit in the GPU's memory, even quantized.", "recipe = recipe.replace(offload=True)"
+    ),
+    r"device-side assert|srcIndex < srcSelectDimSize|index out of range in self": _error(
+        "An index is out of range: usually a token beyond the model's vocabulary, or a row beyond its longest length.",
+        "model.resize_token_embeddings(len(tokenizer))  # after adding tokens; otherwise lower max_length",
+        restart=True,
+    ),
+    r"memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_(MEMORY|EXCEPTION)|GPU hang|illegal instruction was"
+    r"|unspecified launch failure|_ERROR_DEVICE_LOST|hipErrorIllegalAddress": _error(
+        "A kernel crashed on the GPU. On AMD, a wrong HSA_OVERRIDE_GFX_VERSION or an old driver is the usual cause.",
+        _DOCTOR,
+        restart=True,
+    ),
+    r"(cu|hip|roc)blas_status_(not_initialized|internal_error|execution_failed)": _error(
+        "The GPU's matrix library failed: memory is nearly full, or the build does not match the card.",
+        _DOCTOR,
+        restart=True,
+    ),
+    r"not (currently )?(implemented|supported) (for|on) the MPS": _error(
+        "torch lacks this operation on Apple GPUs.", set_variable("PYTORCH_ENABLE_MPS_FALLBACK", "1"), restart=True
+    ),
+    r"insufficient shared memory|out of shared memory|unable to (write to file|allocate shared memory).{0,20}(torch_|shm)"
+    r"|shared memory segment|killed by signal: bus error": _error(
+        "/dev/shm is too small for the processes to exchange data.",
+        "# start the container with --shm-size=8g; in Kubernetes, mount an emptyDir with medium: Memory at /dev/shm",
+        restart=True,
+    ),
+    r"no space left on device|disk quota exceeded|not enough (free )?disk space": _error(
+        "The disk is full.", "hf cache ls\n# lists downloaded models; `hf cache rm` removes one, HF_HOME moves them all"
+    ),
+    r"incompatible version of torchao": _error(
+        "An old torchao, such as Colab's, stops peft. Nothing here needs it.", "pip uninstall -y torchao", restart=True
+    ),
+    r"operator torchvision::\w+ does not exist|libtorchaudio|torch(vision|audio) were compiled with different": _error(
+        "torchvision or torchaudio was built for another torch. Nothing here needs them.",
+        "pip uninstall -y torchvision torchaudio",
+        restart=True,
+    ),
+    r"(numpy.dtype|pyarrow\S+) size changed|compiled using NumPy 1|cannot import name .{0,60} from "
+    r"'(transformers|peft|trl|accelerate|huggingface_hub)|(Trainer|SFTConfig)\S* got an unexpected keyword": _error(
+        "Package versions do not match, or a package was upgraded while this kernel had it loaded.",
+        "pip install --upgrade transformers peft trl accelerate datasets",
+        restart=True,
+    ),
+    r"lib(cud|cublas|nccl|nvJitLink|amdhip|hipblas|rocblas|hsa|torch)\S*: (cannot open shared|undefined symbol)": _error(
+        "A GPU library is missing or of another version: a package was built for another CUDA or ROCm than torch.",
+        f"{_DOCTOR}\n# also try without LD_LIBRARY_PATH, which can put the system's libraries before torch's",
+        restart=True,
+    ),
+    r"KeyError: .{0,2}(U8|I8)\b|can ?not map tensor .{0,120}(absmax|quant_map|SCB)|quant method .{0,40}bitsandbytes": _error(
+        "The GGUF converter was given 4-bit or 8-bit bitsandbytes weights, which it cannot read.",
+        'nbt.export(model, "model.gguf")  # merges the adapter into dequantized weights first',
+    ),
+    r"cannot perform fine-tuning on purely quantized|does not require grad and does not have a grad_fn": _error(
+        "Nothing in the model is trainable: no adapter is active, or checkpointing cut the gradient off.",
+        "model.enable_input_require_grads()  # and load an adapter with is_trainable=True",
+    ),
+    r"target modules? .{0,200}not found in the base model|please specify .target_modules": _error(
+        "The model has no layers of the names given to LoRA.", 'recipe = recipe.replace(lora_targets="all-linear")'
+    ),
+}

@@ -1,0 +1,151 @@
+"""Running the trials in child processes, so that a hang or a crash is a result, and remembering the results."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import queue
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from nbtoolkit import __version__
+from nbtoolkit.files import WriteError, cache_directory, write_text
+from nbtoolkit.hardware.machine import Device, Machine
+from nbtoolkit.hardware.system import read
+
+FORMAT = 1
+CHILD = (sys.executable, "-P", str(Path(__file__).with_name("trial_child.py")))
+START_SECONDS = 180.0  # Importing torch from a cluster's file system can take minutes.
+TRIAL_SECONDS = 45.0  # The first operation on a card may compile kernels.
+_IMPORTS = ("bitsandbytes", "flash_attn")  # These trials import a package, so they get the time of a start.
+# These say that someone else has the card, not that it is faulty.
+_BUSY = re.compile(r"out of memory|ALLOC_FAILED|busy or unavailable|SIGKILL", re.IGNORECASE)
+
+_remembered: dict[Path, dict[str, str]] = {}  # Serves when the cache folder is read-only or a result is partial.
+
+
+def trial_names(machine: Machine, device: str) -> list[str]:
+    names = ["fp32", "fp16", "bf16"]
+    names += ["flash_sdpa"] * (device != "mps")
+    names += ["flash_attn"] * (device.startswith("cuda") and "flash-attn" in machine.packages)
+    return names + ["bitsandbytes", "nf4", "int8"] * ("bitsandbytes" in machine.packages)
+
+
+def run_trials(device: str, names: Sequence[str], *, env: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Each trial's result: "ok", "timeout" or the error. Trials that could not be run are left out."""
+    results: dict[str, str] = {}
+    waiting = list(names)
+    while waiting:
+        with contextlib.closing(_child_results(device, waiting, env)) as answers:
+            done = dict(answers)
+        results |= done
+        if not done or results.get("fp32", "ok") != "ok":
+            break
+        waiting = [name for name in waiting if name not in results]
+        if results.get("bitsandbytes", "ok") != "ok":
+            results |= {name: results["bitsandbytes"] for name in ("nf4", "int8") if name in names}
+            waiting = [name for name in waiting if name not in results]
+    return results
+
+
+def _child_results(device: str, names: Sequence[str], env: Mapping[str, str] | None) -> Generator[tuple[str, str]]:
+    """The results of one child, up to and including the trial in which it hangs or dies."""
+    with tempfile.TemporaryFile() as log:
+        command = [*CHILD, device, *names]
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=env)
+        lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        threading.Thread(target=_forward, args=(child.stdout, lines), daemon=True).start()
+        previous = "ok"
+        try:
+            with contextlib.suppress(queue.Empty):
+                if lines.get(timeout=START_SECONDS) != "ready":
+                    return
+                for name in names:
+                    try:
+                        result = lines.get(timeout=START_SECONDS if name in _IMPORTS else TRIAL_SECONDS)
+                    except queue.Empty:
+                        yield name, "timeout"
+                        return
+                    if result is None:
+                        if previous == "ok":  # After a failure the child may leave, and this trial is not to blame.
+                            yield name, _describe_crash(child, log)
+                        return
+                    yield name, result
+                    previous = result
+        finally:
+            child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # Stuck inside a driver, it cannot even be killed.
+                child.wait(timeout=5)
+
+
+def _forward(stream: IO[bytes], lines: queue.SimpleQueue[str | None]) -> None:
+    with stream:
+        for line in stream:
+            if line.startswith(b'"'):
+                with contextlib.suppress(ValueError):
+                    lines.put(json.loads(line))
+    lines.put(None)
+
+
+def _describe_crash(child: subprocess.Popen[bytes], log: IO[bytes]) -> str:
+    try:
+        status = child.wait(timeout=TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        return "timeout"
+    how = next((number.name for number in signal.Signals if number == -status), f"exit status {status}")
+    log.seek(0)
+    last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
+    return ": ".join([f"crashed with {how}", *last_words])[:300]
+
+
+def _cache_file(machine: Machine, device: Device) -> Path:
+    """One file for each card, computer, software and setting, so that trying a fix brings new trials."""
+    # Containers and cluster jobs get a new host name each time, and their cards are as alike as can be told.
+    host = socket.gethostname() if machine.platform in ("local", "wsl2") else machine.platform
+    software = [
+        FORMAT,
+        __version__,
+        sys.prefix,
+        machine.os_version,
+        dataclasses.asdict(machine.torch),
+        machine.packages,
+    ]
+    hardware = [host, device.id, device.name, device.arch, device.total_bytes, repr(machine.system_gpus), machine.env]
+    key = hashlib.sha256(json.dumps([software, hardware], sort_keys=True).encode()).hexdigest()[:24]
+    return cache_directory() / "trials" / f"{key}.json"
+
+
+def cached_trials(machine: Machine, device: Device) -> dict[str, str] | None:
+    file = _cache_file(machine, device)
+    if file in _remembered:
+        return dict(_remembered[file])
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+        return {name: str(result) for name, result in json.loads(read(file))["trials"].items()}
+    return None
+
+
+def fresh_trials(machine: Machine, device: Device, *, env: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Run a device's trials and cache them."""
+    child_env = {**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        results = run_trials(device.id, trial_names(machine, device.id), env=child_env)
+    except OSError:  # No process could be started, so the rules decide.
+        results = {}
+    telling = {name: result for name, result in results.items() if not _BUSY.search(result)}
+    file = _cache_file(machine, device)
+    _remembered[file] = telling
+    if telling and telling == results:
+        with contextlib.suppress(WriteError):
+            write_text(file, json.dumps({"format": FORMAT, "trials": telling}))
+    return dict(telling)
