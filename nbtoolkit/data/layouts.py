@@ -1,0 +1,222 @@
+"""Turning a record of any supported format into a row: ``{"messages": [...]}`` or ``{"text": ...}``."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbtoolkit.data import columns as names
+from nbtoolkit.data.columns import Template, UnclearColumns
+from nbtoolkit.data.messages import Message, conversation, is_conversation, structure
+from nbtoolkit.data.records import BadRecord, as_text, shortened
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the parts of a row are: in `conversation`, in `prompt` and `response`, or as plain text in `response`."""
+
+    conversation: str | None = None
+    prompt: Template | None = None
+    response: Template | None = None
+    context: tuple[str, ...] = ()
+    system: Template | None = None
+    replaces_system: bool = False
+    history: str | None = None
+    tools: str | None = None
+
+    def __str__(self) -> str:
+        if self.conversation:
+            return f"conversations from {self.conversation!r}"
+        if not self.prompt:
+            return f"plain text from {str(self.response)!r}"
+        prompt = " and ".join(map(repr, [str(self.prompt), *self.context]))
+        return f"prompts from {prompt}, answers from {str(self.response)!r}"
+
+    def row(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        if self.conversation:
+            messages = conversation(record.get(self.conversation))
+        elif self.prompt and self.response:
+            messages = self._exchange(record, self.prompt, self.response)
+        else:
+            return {"text": self.response.fill(record) if self.response else ""}
+        if documents := [message["content"] for message in messages if message["role"] == "pretraining"]:
+            if any(message["role"] not in ("system", "pretraining") for message in messages):
+                raise BadRecord("a 'pretraining' message cannot share a conversation with user or assistant messages")
+            return {"text": "\n\n".join(documents)}
+        if self.replaces_system and messages[0]["role"] == "system":
+            del messages[0]
+        system = self.system.fill(record) if self.system else ""
+        if system.strip() and not (messages and messages[0]["role"] == "system"):
+            messages.insert(0, {"role": "system", "content": system})
+        tools = _optional_list(record, self.tools)
+        return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+    def _exchange(self, record: Mapping[str, Any], prompt: Template, response: Template) -> list[Message]:
+        messages = []
+        for pair in _optional_list(record, self.history):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise BadRecord(f"{self.history!r} must be a list of [prompt, answer] pairs")
+            messages += [{"role": "user", "content": as_text(pair[0])}, _answer(as_text(pair[1]))]
+        if prompt.column and is_conversation(record.get(prompt.column)):
+            messages += conversation(record[prompt.column])
+        else:
+            extras = [text for column in self.context if (text := as_text(record.get(column))).strip()]
+            messages.append({"role": "user", "content": "\n\n".join(filter(None, [prompt.fill(record), *extras]))})
+        if response.column and is_conversation(record.get(response.column)):
+            answer = conversation(record[response.column])
+            # Preference sets repeat the prompt at the start of the chosen conversation.
+            return messages + answer if answer[0]["role"] == "assistant" else answer
+        # A template's own words around empty cells are not an answer.
+        is_missing = not response.column and not any(as_text(record.get(name)).strip() for name in response.columns)
+        return [*messages, _answer("" if is_missing else response.fill(record))]
+
+
+def _answer(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def _optional_list(record: Mapping[str, Any], column: str | None) -> list[Any]:
+    if column is None or not as_text(record.get(column)).strip():
+        return []
+    value = structure(record[column], repr(column))
+    if not isinstance(value, list | tuple):
+        raise BadRecord(f"{column!r} must be a list, but is {shortened(as_text(value))}")
+    return list(value)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `load_data` that say what to train on."""
+
+    prompt: str | None = None
+    response: str | None = None
+    system: str | None = None
+
+    def is_header(self, columns: Iterable[str]) -> bool:
+        try:
+            self.layout([column for column in columns if column.strip()])
+        except UnclearColumns:
+            return False
+        return True
+
+    def layout(self, columns: Sequence[str]) -> Layout:
+        def first(candidates: Iterable[str]) -> str | None:
+            return next(filter(None, (names.find(name, columns) for name in candidates)), None)
+
+        shared: dict[str, Any] = {"tools": first(["tools"]), "replaces_system": self.system is not None}
+        if self.system is not None:
+            shared["system"] = names.parse_template("system", self.system, columns, literal=True)
+        elif column := first(names.SYSTEMS):
+            shared["system"] = Template.of_column(column)
+        prompt = names.parse_template("prompt", self.prompt, columns) if self.prompt else None
+        response = names.parse_template("response", self.response, columns) if self.response else None
+        if self.prompt == "" and response:
+            return Layout(response=response)
+        if not prompt and not response:
+            if column := first(names.CONVERSATIONS[:2]):
+                return Layout(conversation=column, **shared)
+            if column := names.guess_text(columns):
+                return Layout(response=Template.of_column(column))
+        taken = [name for part in (prompt, response, shared.get("system")) if part for name in part.columns]
+        free = [column for column in columns if column not in taken]
+        only = free[0] if len(free) == 1 and (prompt or response) else None
+        if not prompt and (column := names.guess_prompt(free) or only):
+            prompt = Template.of_column(column)
+            context = [name for name in free if name != column and names.normal(name) in names.CONTEXTS]
+            shared |= {"context": tuple(sorted(context, key=names.normal)), "history": first(["history"])}
+        if not response and (column := names.guess_response(free) or only):
+            response = Template.of_column(column)
+        if prompt and response:
+            return Layout(prompt=prompt, response=response, **shared)
+        if not self.prompt and not self.response and (column := first(names.CONVERSATIONS)):
+            return Layout(conversation=column, **shared)
+        raise _unclear(columns, prompt, response)
+
+
+def _unclear(columns: Sequence[str], prompt: Template | None, response: Template | None) -> UnclearColumns:
+    found = f"it is not clear what to train on. The columns are {names.listed(columns)}."
+    unused = [name for name in columns if name not in (str(prompt), str(response))]
+    spare = iter(sorted(unused, key=lambda name: names.normal(name) in ("id", "index", "column_1")))
+    if len(columns) < 2:
+        call = f'prompt="", response="{shortened(next(iter(columns), "text"))}"'
+        return UnclearColumns(f"{found} To train on plain text, write load_data(..., {call}).", columns)
+    ask, answer = (shortened(str(part or next(spare, "..."))) for part in (prompt, response))
+    return UnclearColumns(
+        f'{found} Name the two to use, as in load_data(..., prompt="{ask}", response="{answer}"), or with --prompt '
+        'and --response on the command line. prompt="" trains on the response column as plain text.',
+        columns,
+    )
+
+
+class Converter:
+    """Makes rows of one file's records. The first ones set the usual layout; another record may have its own."""
+
+    def __init__(self, request: Request, first: Iterable[object]) -> None:
+        self._request = request
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        shapes = Counter(tuple(record) for record in map(_as_mapping, first) if record)
+        self.columns = list(dict.fromkeys(str(key) for shape in shapes for key in shape))
+        self.usual = self._usual_layout([[str(key) for key in shape] for shape, _ in shapes.most_common()])
+
+    def _usual_layout(self, shapes: list[list[str]]) -> Layout | None:
+        if not shapes:
+            return None
+        # One spelling of each name, or "Prompt" in one record and "prompt" in the next would be two candidates.
+        merged = (
+            shapes[0] if len(shapes) == 1 else list({names.normal(c): c for c in self.columns[::-1]}.values())[::-1]
+        )
+        try:
+            return self._request.layout(merged)
+        except UnclearColumns:
+            if not self._request.is_header(shapes[0]):
+                raise
+            return self._request.layout(shapes[0])
+
+    def row(self, value: object) -> dict[str, Any]:
+        record = _as_mapping(value)
+        if record is None:
+            raise BadRecord(f"a record must be an object with named fields, but this is {shortened(repr(value))}")
+        shape = tuple(record)
+        if not all(type(key) is str for key in shape):
+            record = {str(key): cell for key, cell in record.items()}
+            shape = tuple(record)
+        if shape not in self._layouts:
+            self._layouts[shape] = self._layout(shape)
+        layout = self._layouts[shape]
+        if layout.conversation and len(shape) > 1 and not _is_filled(record[layout.conversation]):
+            # A table of mixed rows has every column in every row.
+            with contextlib.suppress(UnclearColumns):
+                layout = self._request.layout([key for key in shape if _is_filled(record[key])])
+        return layout.row(record)
+
+    def _layout(self, shape: tuple[str, ...]) -> Layout:
+        own = None
+        with contextlib.suppress(UnclearColumns):
+            own = self._request.layout(shape)
+        if own and (own.conversation or names.normal(own.response) in names.ANSWERS):
+            return own
+        usual = self.usual
+        if usual and usual.prompt and usual.response and any(names.find(c, shape) for c in usual.prompt.columns):
+            # The usual record, perhaps without its answer: no other field may stand in for that.
+            absent = [name for name in (*usual.prompt.columns, *usual.response.columns) if not names.find(name, shape)]
+            with contextlib.suppress(UnclearColumns):
+                return self._request.layout([*shape, *dict.fromkeys(absent)])
+        if own:
+            return own
+        expected = f"; the others have {usual}" if usual else ""
+        raise BadRecord(f"the record's fields ({names.listed(shape)}) do not say what to train on{expected}")
+
+
+def _is_filled(value: object) -> bool:
+    return isinstance(value, list | tuple) or bool(as_text(value).strip())
+
+
+def _as_mapping(value: object) -> Mapping[str, Any] | None:
+    if isinstance(value, dict | Mapping):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    return {"messages": value} if is_conversation(value) else None

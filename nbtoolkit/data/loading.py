@@ -1,0 +1,118 @@
+"""`load_data`: from any source, through its records, to `Data`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from nbtoolkit.data.columns import UnclearColumns
+from nbtoolkit.data.layouts import Converter, Request
+from nbtoolkit.data.readers import open_source
+from nbtoolkit.data.records import (
+    MAX_RECORD_CHARACTERS,
+    TOO_LARGE,
+    BadRecord,
+    Reading,
+    Record,
+    check_nesting,
+    to_json,
+)
+from nbtoolkit.data.rows import BATCH_ROWS, Data, Origin
+from nbtoolkit.errors import ToolkitError, not_one_of
+from nbtoolkit.events import Listener, Note, Progress, ignore
+
+ON_ERROR = ("raise", "skip")
+_RECORDS_INSPECTED = 200
+
+
+def load_data(
+    source: Any,
+    *,
+    prompt: str | None = None,
+    response: str | None = None,
+    system: str | None = None,
+    on_error: str = "raise",
+    progress: Listener = ignore,
+) -> Data:
+    """Read a file, folder, Hub data set, `datasets.Dataset`, DataFrame or list of dicts.
+
+    `prompt` and `response` each name a column, or are a template such as ``"{title}: {body}"``; they are needed only
+    where the columns' names do not tell. `system` is a system prompt, a column or a template. ``on_error="skip"``
+    leaves out broken records and lists them in ``data.skipped``.
+    """
+    if on_error not in ON_ERROR:
+        raise not_one_of("on_error", on_error, ON_ERROR)
+    for argument, value in {"prompt": prompt, "response": response, "system": system}.items():
+        if not isinstance(value, str | None):
+            raise ToolkitError(f"{argument}= must be text, such as a column's name, not {value!r}.")
+    request = Request(prompt, response, system)
+    if isinstance(source, Data) and request == Request():
+        return source
+    reading = Reading(request.is_header)
+    name, parts = open_source(source, reading)
+    layouts: list[str] = []
+    skipped: list[str] = []
+
+    def lines() -> Iterator[bytes]:
+        for part, records in parts:
+            first = list(itertools.islice(records, _RECORDS_INSPECTED))
+            converter = _converter(request, part, first, source, on_error)
+            layouts.extend([str(converter.usual)] if converter.usual else [])
+            for record in itertools.chain(first, records):
+                try:
+                    yield _line(converter, record.value)
+                except BadRecord as cause:
+                    if on_error == "raise":
+                        raise _broken(record.place, cause) from None
+                    skipped.append(f"{record.place}: {cause}")
+
+    chunks, count, remaining = [], 0, lines()
+    while batch := list(itertools.islice(remaining, BATCH_ROWS)):
+        chunks.append(pa.array(batch, pa.large_string()))
+        count += len(batch)
+        progress(Progress("Reading", count, None))
+    if not count:
+        cause = f"Every record is broken, starting with {skipped[0]}." if skipped else "Add at least one example."
+        raise ToolkitError(f"There are no rows in {name}. {cause}")
+    progress(Progress("Reading", count, count))
+    origin = Origin(name, "; ".join(dict.fromkeys(layouts)), tuple(reading.notes), tuple(skipped))
+    for sentence in origin.warnings():
+        progress(Note(sentence, "warning"))
+    return Data(pa.chunked_array(chunks), origin)
+
+
+def _converter(request: Request, part: str, first: list[Record], source: object, on_error: str) -> Converter:
+    try:
+        return Converter(request, (record.value for record in first))
+    except UnclearColumns as error:
+        if on_error == "raise" and isinstance(first[0].value, BadRecord):
+            raise _broken(first[0].place, first[0].value) from None
+        argument = f'"{os.fspath(source)}"' if isinstance(source, str | os.PathLike) else "source"
+        message = str(error).replace("load_data(...", f"load_data({argument}")
+        raise UnclearColumns(f"In {part}, {message}", error.columns) from None
+
+
+def _broken(place: str, cause: BadRecord) -> ToolkitError:
+    return ToolkitError(f'{place}: {cause}. Correct it, or pass on_error="skip" to leave out such records.')
+
+
+def _line(converter: Converter, value: object) -> bytes:
+    if isinstance(value, BadRecord):
+        raise value
+    check_nesting(value)
+    try:
+        line = to_json(converter.row(value))
+    except TypeError as error:
+        raise BadRecord(f"the record cannot be written as JSON: {error}") from None
+    if len(line) > MAX_RECORD_CHARACTERS:
+        raise BadRecord(TOO_LARGE)
+    try:
+        return line.encode()
+    except UnicodeEncodeError as error:
+        code = ord(line[error.start])
+        found = f"the byte 0x{code - 0xDC00:02X}" if 0xDC80 <= code <= 0xDCFF else f"half a character (\\u{code:04x})"
+        raise BadRecord(f"the text has {found}, which is not valid UTF-8") from None

@@ -1,0 +1,69 @@
+"""Readers: each turns one kind of source into records, and knows nothing of what the records mean."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from nbtoolkit.data.readers.arrow_sources import numbered, read_dataset, read_frame
+from nbtoolkit.data.readers.documents import document_records
+from nbtoolkit.data.readers.files import Part, has_reader, read_file, read_folder
+from nbtoolkit.data.readers.hub_sets import read_hub
+from nbtoolkit.data.records import Reading, shortened
+from nbtoolkit.errors import ToolkitError
+
+
+def open_source(source: Any, reading: Reading) -> tuple[str, Iterator[Part]]:
+    """The source's name for messages, and its parts."""
+    if isinstance(source, str | os.PathLike):
+        return _open_name(source, reading)
+    if hasattr(source, "with_format"):
+        name, records = "the Dataset", read_dataset(source, "the Dataset", reading)
+    elif hasattr(source, "iloc") and hasattr(source, "columns"):
+        name, records = "the DataFrame", read_frame(source, "the DataFrame")
+    elif hasattr(source, "iter_rows") and hasattr(source, "columns"):  # Polars
+        name, records = "the DataFrame", numbered(source.iter_rows(named=True), "the DataFrame")
+    elif hasattr(source, "to_pylist"):
+        name, records = "the table", numbered(source.to_pylist(), "the table")
+    elif isinstance(source, Mapping):
+        name, records = "the dictionary", document_records(source, "the dictionary", reading)
+    elif isinstance(source, Iterable) and not isinstance(source, bytes | bytearray) and not hasattr(source, "read"):
+        if isinstance(source, list | tuple) and source and all(map(_is_data_file, source)):
+            return ", ".join(map(str, source)), (part for path in source for part in _open_name(path, reading)[1])
+        name, records = "the list", numbered(source, "the list")
+    else:
+        raise ToolkitError(
+            f"Cannot read data from {shortened(repr(source))}. Give the path of a file or folder, the name of a Hub "
+            "data set, a datasets.Dataset, a DataFrame or a list of dicts."
+        )
+    return name, iter([(name, records)])
+
+
+def _is_data_file(item: object) -> bool:
+    return isinstance(item, os.PathLike) or (
+        isinstance(item, str) and re.fullmatch(r"\S+", item) is not None and has_reader(Path(item))
+    )
+
+
+def _open_name(source: str | os.PathLike[str], reading: Reading) -> tuple[str, Iterator[Part]]:
+    name = os.fspath(source)
+    path = Path(os.path.expanduser(name))
+    if not name.strip():
+        raise ToolkitError("The path of the data is empty. Give a file, a folder or the name of a Hub data set.")
+    if os.path.isdir(path):
+        return name, read_folder(path, reading)
+    if os.path.exists(path):
+        return name, iter([(name, read_file(path, reading))])
+    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not has_reader(path):
+        return name, read_hub(name, reading)
+    if "://" in name:
+        raise ToolkitError(f"{shortened(name)} is an address. Download the file, or give a Hub data set as owner/name.")
+    neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
+    near = difflib.get_close_matches(path.name[:255], neighbours, n=1)
+    hint = f"Did you mean {path.parent / near[0]}?" if near else "Check the path; a Hub data set is named owner/name."
+    where = "" if path.is_absolute() else f" in {Path.cwd()}"
+    raise ToolkitError(f"There is no file or folder {shortened(name, width=300)}{where}. {hint}")

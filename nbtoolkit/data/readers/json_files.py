@@ -1,0 +1,117 @@
+"""JSON and JSON Lines, told apart by content rather than by name."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nbtoolkit.data.messages import is_conversation, is_message
+from nbtoolkit.data.readers.decoding import lines, open_text
+from nbtoolkit.data.readers.documents import document_records, unwrap
+from nbtoolkit.data.records import TOO_DEEP, TOO_LARGE, BadRecord, Reading, Record, TypedNumber
+from nbtoolkit.errors import ToolkitError
+
+_DECODER = json.JSONDecoder(parse_float=TypedNumber, strict=False)
+_PADDING = " \t\r\n,\ufeff\x1e\x1a"
+_GAP = re.compile(f"[{_PADDING}]*")
+_LINES_INSPECTED = 20
+
+
+def read_json(path: Path, reading: Reading) -> Iterator[Record]:
+    with open_text(path, reading) as file:
+        filled = (line for line in lines(file) if line is None or line.strip(_PADDING))
+        is_lines = _is_lines(list(itertools.islice(filled, _LINES_INSPECTED)))
+        file.seek(0)
+        records = _by_line(lines(file), str(path)) if is_lines else _by_value(file.read(), str(path))
+        first = list(itertools.islice(records, 2))
+        if (
+            len(first) == 1
+            and isinstance(first[0].value, dict)
+            and unwrap(first[0].value, str(path), reading) is not None
+        ):
+            yield from document_records(first[0].value, str(path), reading)
+        else:
+            yield from itertools.chain(first, records)
+
+
+def _is_lines(head: list[str | None]) -> bool:
+    """Whether there is a value on each line, even if the first line is a broken one."""
+    if len(head) < 2:
+        return False
+    if head[0] is not None and not isinstance(_parse(head[0]), BadRecord):
+        return True
+    if head[0] is not None and (head[0].lstrip().startswith("[") or head[0].rstrip().endswith(("{", "["))):
+        return False
+    return any(line and line.startswith("{") and isinstance(_parse(line), dict) for line in head[1:])
+
+
+def _parse(line: str) -> Any:
+    try:
+        return _DECODER.decode(line.strip(_PADDING))
+    except (ValueError, RecursionError) as error:
+        return _cause(error)
+
+
+def _cause(error: Exception) -> BadRecord:
+    if isinstance(error, json.JSONDecodeError):
+        return BadRecord(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+    return BadRecord(TOO_DEEP if isinstance(error, RecursionError) else "a number has too many digits")
+
+
+def _by_line(source: Iterable[str | None], name: str) -> Iterator[Record]:
+    for number, line in enumerate(source, 1):
+        if line is None or line.strip(_PADDING):
+            value = BadRecord(TOO_LARGE) if line is None else _parse(line)
+            is_batch = isinstance(value, list) and value and isinstance(value[0], dict) and not is_conversation(value)
+            for record in value if is_batch else [value]:
+                yield Record(f"{name}, line {number}", record)
+
+
+def _by_value(text: str, name: str) -> Iterator[Record]:
+    """Values one after another, or the items of an array one at a time, so that each has a line number."""
+    position, line, counted_to, in_array, items = 0, 1, 0, False, 0
+    while (position := _skip(text, position)) < len(text):
+        line += text.count("\n", counted_to, position)
+        counted_to = position
+        if text[position] == ("]" if in_array else "[") and (in_array or not _opens_conversation(text, position)):
+            position, in_array = position + 1, not in_array
+            continue
+        items += 1
+        try:
+            value, position = _DECODER.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            place = f"{name}, line {getattr(error, 'lineno', line)}"
+            position = _next_record(text, position)
+            if position < 0:
+                raise ToolkitError(f"{place}: {_cause(error)}. Correct it; the rest cannot be read.") from None
+            yield Record(place, _cause(error))
+            in_array = in_array and position < len(text)
+        else:
+            yield Record(f"{name}, line {line}" + f", record {items}" * (in_array and line == 1), value)
+    if in_array:
+        yield Record(f"{name}, line {line}", BadRecord("the file ends before its closing ], so it may be cut short"))
+
+
+def _skip(text: str, position: int) -> int:
+    gap = _GAP.match(text, position)
+    return gap.end() if gap else position
+
+
+def _opens_conversation(text: str, position: int) -> bool:
+    try:
+        return is_message(_DECODER.raw_decode(text, _skip(text, position + 1))[0])
+    except (ValueError, RecursionError):
+        return False
+
+
+def _next_record(text: str, broken: int) -> int:
+    """Where the next object with the broken one's indentation starts, or -1 if records do not start lines."""
+    indent = text[text.rfind("\n", 0, broken) + 1 : broken]
+    if indent.strip():
+        return -1
+    following = text.find(f"\n{indent}{{", broken)
+    return following if following >= 0 else len(text) if text[:broken].strip() else -1

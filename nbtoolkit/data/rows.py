@@ -1,0 +1,177 @@
+"""`Data`: the rows to train on, held in Arrow as one line of JSON each."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import numbers
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+
+from nbtoolkit import markup
+from nbtoolkit.data.records import counted, shortened, to_json
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.files import PathLike, staged
+
+BATCH_ROWS = 1000
+_ROWS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How the rows were read: from where, in what layout, after which guesses, and without which broken records."""
+
+    name: str
+    layout: str
+    notes: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+    def warnings(self) -> list[str]:
+        if not self.skipped:
+            return list(self.notes)
+        more = f"; and {len(self.skipped) - 3:,} more, listed in data.skipped" if len(self.skipped) > 3 else ""
+        listing = "; ".join(self.skipped[:3])
+        return [*self.notes, f"Skipped {counted(len(self.skipped), 'broken record')}: {listing}{more}."]
+
+
+class Data:
+    """Rows in file order, each ``{"messages": [{"role", "content"}, ...]}`` or ``{"text": ...}``. Never changed."""
+
+    def __init__(self, lines: pa.ChunkedArray, origin: Origin) -> None:
+        self._lines = lines
+        self.origin = origin
+        self._tokens: dict[str, Any] = {}  # Kept by `tokenize`.
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(json.loads, self._each_line())
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> Data: ...
+    def __getitem__(self, index: int | slice) -> dict[str, Any] | Data:
+        if isinstance(index, slice):
+            return self._take(np.arange(len(self))[index])
+        return dict(json.loads(self._lines[operator.index(index)].as_py()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Data) and self._lines.equals(other._lines)
+
+    def __hash__(self) -> int:
+        return hash(self._hashes.tobytes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Data, (self._lines, self.origin)  # Hashes hold for one process only.
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """The place and cause of each record that ``on_error="skip"`` left out."""
+        return self.origin.skipped
+
+    @functools.cached_property
+    def system(self) -> str | None:
+        """The system prompt, if every conversation has the same one."""
+        found = None
+        for row in self:
+            if "messages" in row:
+                first = row["messages"][0]
+                if first["role"] != "system" or found not in (None, first["content"]):
+                    return None
+                found = first["content"]
+        return found
+
+    def shuffle(self, *, seed: int = 0) -> Data:
+        return self._take(self._permutation(seed))
+
+    def split(self, *, test_size: float = 0.1, seed: int = 0) -> tuple[Data, Data]:
+        """``(train, test)``, drawn at random and each in file order. `test_size` is a fraction or a number of rows."""
+        count = 0
+        if isinstance(test_size, numbers.Integral) and not isinstance(test_size, bool):
+            count = int(test_size)
+        elif isinstance(test_size, numbers.Real) and 0 < float(test_size) < 1:
+            count = min(math.ceil(round(float(test_size) * len(self), 6)), len(self) - 1)
+        if not 0 < count < len(self):
+            raise ToolkitError(
+                f"test_size={test_size!r} cannot split {counted(len(self), 'row')}. Give a fraction between 0 and 1, "
+                "or a whole number of rows, that leaves at least one row on each side."
+            )
+        order = self._permutation(seed)
+        return self._take(np.sort(order[count:])), self._take(np.sort(order[:count]))
+
+    def save(self, path: PathLike) -> Path:
+        """Write the rows as JSON Lines, which load back equal."""
+        target = Path(path).expanduser()
+        if target.suffix.lower() not in (".jsonl", ".ndjson", ".json") or target.is_dir():
+            raise ToolkitError(f"Data is saved as JSON Lines, so give a file name that ends in .jsonl, not {target}.")
+        with staged(target) as scratch, scratch.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in self._each_line())
+        return target
+
+    def _permutation(self, seed: int) -> np.ndarray:
+        if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
+            raise ToolkitError(f"seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}.")
+        return np.random.RandomState(seed).permutation(len(self))  # NumPy keeps only this generator's stream fixed.
+
+    def _take(self, indices: np.ndarray) -> Data:
+        return Data(self._lines.take(indices), self.origin)
+
+    def _each_line(self) -> Iterator[str]:
+        for start in range(0, len(self), BATCH_ROWS):
+            yield from self._lines.slice(start, BATCH_ROWS).to_pylist()
+
+    @functools.cached_property
+    def _hashes(self) -> np.ndarray:
+        return np.fromiter(map(hash, self._each_line()), np.int64, len(self))
+
+    def _title(self) -> str:
+        return f"{counted(len(self), 'row')} of {self.origin.name}: {self.origin.layout}"
+
+    def _sample(self) -> list[tuple[object, ...]]:
+        return [
+            (number if i == 0 else "", role, shortened(" ".join(text.split()), width=100))
+            for number in range(min(len(self), _ROWS_SHOWN))
+            for i, (role, text) in enumerate(turns(self[number])[:6])
+        ]
+
+    def __repr__(self) -> str:
+        return printable("\n".join([self._title(), markup.text_table(self._sample()), *self.origin.warnings()]))
+
+    def _repr_html_(self) -> str:
+        warnings = [markup.notice("warning", sentence) for sentence in self.origin.warnings()]
+        return markup.card(self._title(), markup.table(self._sample(), ["Row", "Role", "Text"]), *warnings)
+
+
+def turns(row: dict[str, Any]) -> list[tuple[str, str]]:
+    """The role and text of each part of a row, for display."""
+    if "text" in row:
+        return [("text", row["text"])]
+    return [
+        (m["role"], m["content"] + (to_json(m["tool_calls"]) if "tool_calls" in m else "")) for m in row["messages"]
+    ]
+
+
+def printable(text: str) -> str:
+    """Text with the control characters spelt out that a terminal would obey."""
+    return text.translate({code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160)] if code not in (9, 10)})
+
+
+def find_duplicates(data: Data) -> np.ndarray:
+    """The indices of the rows that repeat an earlier row."""
+    repeats = np.ones(len(data), bool)
+    repeats[np.unique(data._hashes, return_index=True)[1]] = False
+    return np.flatnonzero(repeats)
+
+
+def count_overlap(train: Data, test: Data) -> int:
+    """How many rows of `test` are also in `train`."""
+    return int(np.isin(test._hashes, train._hashes).sum())
