@@ -55,6 +55,7 @@ def load_data(
     reading = Reading(request.is_header)
     name, parts = open_source(source, reading)
     layouts: list[str] = []
+    columns: dict[str, None] = {}
     skipped: list[str] = []
 
     def lines() -> Iterator[bytes]:
@@ -62,6 +63,7 @@ def load_data(
             first = list(itertools.islice(records, _RECORDS_INSPECTED))
             converter = _converter(request, part, first, source, on_error)
             layouts.extend([str(converter.usual)] if converter.usual else [])
+            columns.update(dict.fromkeys(converter.columns))
             for record in itertools.chain(first, records):
                 try:
                     yield _line(converter, record.value)
@@ -79,7 +81,7 @@ def load_data(
         cause = f"Every record is broken, starting with {skipped[0]}." if skipped else "Add at least one example."
         raise ToolkitError(f"There are no rows in {name}. {cause}")
     progress(Progress("Reading", count, count))
-    origin = Origin(name, "; ".join(dict.fromkeys(layouts)), tuple(reading.notes), tuple(skipped))
+    origin = Origin(name, "; ".join(dict.fromkeys(layouts)), tuple(columns), tuple(reading.notes), tuple(skipped))
     for sentence in origin.warnings():
         progress(Note(sentence, "warning"))
     return Data(pa.chunked_array(chunks), origin)

@@ -30,6 +30,7 @@ class Origin:
 
     name: str
     layout: str
+    columns: tuple[str, ...]
     notes: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
 

@@ -1,0 +1,139 @@
+"""`DataPicker`: a path or an upload, and dropdowns that say which columns to train on."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import ipywidgets
+import traitlets
+
+from nbtoolkit import markup
+from nbtoolkit.data import Data, load_data
+from nbtoolkit.data.columns import UnclearColumns, listed
+from nbtoolkit.data.readers.files import READERS
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Event, Progress
+from nbtoolkit.files import PathLike, staged
+from nbtoolkit.widgets.base import Panel, labelled
+
+UPLOADS = "uploads"
+_DETECT = ("Detect", None)
+_NO_PROMPT = ("None: the answer is plain text", "")
+
+
+class DataPicker(Panel):
+    """`value` is the chosen `Data`, or None while nothing loads. Uploads are kept in the folder "uploads"."""
+
+    value = traitlets.Instance(Data, allow_none=True)
+
+    def __init__(
+        self,
+        path: PathLike = "",
+        *,
+        prompt: str | None = None,
+        response: str | None = None,
+        system: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._is_updating = False
+        self._columns: list[str] = []
+        self.path = labelled(ipywidgets.Text, "Data", value=os.fspath(path), continuous_update=False)
+        self.path.placeholder = "A file, a folder or a Hub data set, then Enter"
+        self.upload = ipywidgets.FileUpload(accept=",".join([*READERS, ".gz"]), multiple=False)
+        self.reload = ipywidgets.Button(description="Read again")
+        self.prompt = labelled(ipywidgets.Dropdown, "Prompt", options=[_DETECT])
+        self.response = labelled(ipywidgets.Dropdown, "Answer", options=[_DETECT])
+        self.system = labelled(ipywidgets.Text, "System prompt", value=system or "", continuous_update=False)
+        self.system.placeholder = "Optional: text, or a column's name"
+        self.skip = labelled(ipywidgets.Checkbox, "Skip broken lines")
+        self.rows = ipywidgets.HTML()
+        self._offer(prompt, response)
+
+        self.path.observe(self.guarded(self._on_path), "value")
+        self.upload.observe(self.guarded(self._on_upload), "value")
+        self.reload.on_click(self.guarded(self._load))
+        reload = self.guarded(self._load)
+        for control in (self.prompt, self.response, self.system, self.skip):
+            control.observe(lambda _: self._is_updating or reload(), "value")
+        buttons = ipywidgets.HBox([self.upload, self.reload], layout={"margin": "0 0 0 118px", "flex_flow": "row wrap"})
+        self.show(self.path, buttons, self.prompt, self.response, self.system, self.skip, self.rows)
+        reload()
+
+    def summary(self) -> str:
+        return "DataPicker: no data chosen" if self.value is None else repr(self.value)
+
+    def _offer(self, prompt: str | None, response: str | None) -> None:
+        """List the columns in the dropdowns, along with a template given in code."""
+        self._is_updating = True
+        try:
+            for dropdown, chosen, fixed in ((self.prompt, prompt, [_NO_PROMPT]), (self.response, response, [])):
+                names = dict.fromkeys(filter(None, [*self._columns, chosen]))
+                options = [_DETECT, *((name, name) for name in names), *fixed]
+                dropdown.options = options
+                dropdown.index = [value for _, value in options].index(chosen if fixed else chosen or None)
+        finally:
+            self._is_updating = False
+
+    def _on_path(self, *_: object) -> None:
+        """Keep the chosen columns if the new file has them too."""
+        self._columns = []
+        try:
+            self._load()
+        except ToolkitError:
+            if not self._columns or (self.prompt.value, self.response.value) == (None, None):
+                raise
+            self._offer(None, None)
+            self._load()
+
+    def _on_upload(self, *_: object) -> None:
+        for name, content in _uploaded(self.upload.value):
+            # Named by content, so that an upload never replaces an earlier one.
+            path = Path(
+                UPLOADS, hashlib.sha256(content).hexdigest()[:8], PureWindowsPath(name).name.lstrip(".") or "data"
+            )
+            with staged(path) as scratch:
+                scratch.write_bytes(content)
+            if self.path.value == str(path):
+                self._load()
+            self.path.value = str(path)
+
+    def _load(self, *_: object) -> None:
+        # "Copy as path" on Windows adds the quotes.
+        source = self.path.value.strip().strip("\"'")
+        data = None
+        try:
+            if source:
+                data = load_data(
+                    source,
+                    prompt=self.prompt.value,
+                    response=self.response.value,
+                    system=self.system.value or None,
+                    on_error="skip" if self.skip.value else "raise",
+                    progress=self._on_progress,
+                )
+                self._columns = list(data.origin.columns)
+        except UnclearColumns as error:
+            self._columns = error.columns
+            raise ToolkitError(
+                f"Choose the prompt and the answer above. The columns are {listed(error.columns)}."
+            ) from None
+        except ToolkitError as error:
+            raise ToolkitError(str(error).replace('pass on_error="skip"', 'tick "Skip broken lines"')) from None
+        finally:
+            self._offer(self.prompt.value, self.response.value)
+            self.rows.value = "" if data is None else data._repr_html_()
+            self.value = data
+
+    def _on_progress(self, event: Event) -> None:
+        if isinstance(event, Progress) and event.done % 20_000 == 0:
+            self.rows.value = markup.muted(f"Read {event.done:,} rows…")
+
+
+def _uploaded(value: Any) -> list[tuple[str, bytes]]:
+    """ipywidgets 7 holds uploads by name, and 8 in a tuple."""
+    if isinstance(value, dict):
+        return [(name, bytes(file["content"])) for name, file in value.items()]
+    return [(file["name"], bytes(file["content"])) for file in value]
