@@ -25,7 +25,24 @@ _JETSONS = (53, 62, 72, 87, 101)
 ROCM_BUILD = "rocm7.2"
 # From pytorch's .ci/docker build scripts. gfx1103 joined after torch 2.12.
 ROCM_TARGETS = tuple(
-    f"gfx{target}" for target in "900 906 908 90a 942 950 1030 1100 1101 1102 1103 1150 1151 1200 1201".split()
+    f"gfx{target}"
+    for target in [
+        "900",
+        "906",
+        "908",
+        "90a",
+        "942",
+        "950",
+        "1030",
+        "1100",
+        "1101",
+        "1102",
+        "1103",
+        "1150",
+        "1151",
+        "1200",
+        "1201",
+    ]
 )
 # gfx906 is listed in later builds too, but fails at the first BLAS call there (unslothai/unsloth pull 7354).
 LAST_GFX906_BUILD = "rocm6.3"

@@ -18,7 +18,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Support:
-    """ "emulated" works, but without the hardware for it, so more slowly."""
+    """Whether a device can do something. What is emulated works, but slowly, for lack of the hardware."""
 
     level: Level
     reason: str

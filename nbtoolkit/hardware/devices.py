@@ -54,6 +54,11 @@ def why_unusable(machine: Machine, device: Device) -> str | None:
     return None
 
 
+def working_set(machine: Machine) -> tuple[Device, ...]:
+    """The GPUs that a user means to train on: the discrete ones, or else the integrated."""
+    return tuple(device for device in machine.devices if not device.integrated) or machine.devices
+
+
 def usable_devices(machine: Machine) -> tuple[Device, ...]:
     """The GPUs that work, best first: discrete before integrated, then by free memory."""
     usable = [device for device in machine.devices if not why_unusable(machine, device)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtoolkit.hardware.finding import Finding, set_variable
+from nbtoolkit.hardware.finding import ENLARGE_SHM, GRANT_ACCESS, INSTALL_BITSANDBYTES, Finding, set_variable
 
 _GPU_MEMORY = (
     r"(cuda|hip|mps|xpu|gpu|triton)\b.{0,40}out of memory|out of memory.{0,20}tried to allocate|OutOfMemoryError"
@@ -51,16 +51,18 @@ KINDS = {
         "SDPA has no fused kernel for this card, dtype or model.", 'recipe = recipe.replace(attention="eager")'
     ),
     r"libbitsandbytes|bitsandbytes.{0,80}(without GPU support|not compiled|native library|is required|binary not found)"
-    r"|CUDA setup failed|(requires|using) .{0,50}bitsandbytes|No module named .{1,2}bitsandbytes|CPU-only version of bits"
+    r"|CUDA setup failed|(requires|using) .{0,50}bitsandbytes|No module named .{1,2}bitsandbytes"
+    r"|CPU-only version of bits"
     r"|metadata was found for bitsandbytes|(CUDA|ROCm) binary not found|cublasLt ran into an error"
     r"|at line \d+ in file \S*(ops|pythonInterface)\.(cu|hip|cpp)|no attribute 'c(quantize|dequantize|get_col)": _error(
         "bitsandbytes is missing, too old, or has no binary for this torch build and card. Only quantization needs it.",
-        'pip install --upgrade "bitsandbytes>=0.50"\n# or do without it: quantization="none"',
+        f'{INSTALL_BITSANDBYTES}\n# or do without it: quantization="none"',
         restart=True,
     ),
     r"invalid device function|hipError(NoBinaryForGpu|InvalidDeviceFunction|InvalidImage)|TensileLibrary"
-    r"|HSA_STATUS_ERROR_INVALID_ISA|HIP error: (no kernel image|the operation cannot be performed in the present)": _error(
-        "This torch build has no code for the card, or on AMD the integrated GPU was taken instead of the discrete one.",
+    r"|HSA_STATUS_ERROR_INVALID_ISA"
+    r"|HIP error: (no kernel image|the operation cannot be performed in the present)": _error(
+        "This torch build has no code for the card, or on AMD the integrated GPU was taken instead.",
         f"{_DOCTOR}\n# prints the build, HSA_OVERRIDE_GFX_VERSION or HIP_VISIBLE_DEVICES that this machine needs",
         restart=True,
     ),
@@ -81,22 +83,25 @@ KINDS = {
     r"/dev/(kfd|dri)\S*.{0,40}(permission denied|not permitted)|permission denied.{0,10}/dev/(kfd|dri)"
     r"|unable to open /dev/kfd|not member of .(render|video). group": _error(
         "This user may not open the GPU's device nodes, /dev/kfd and /dev/dri.",
-        'sudo usermod -aG render,video "$USER"\n# then log in again; a container needs --device /dev/kfd --device /dev/dri',
+        GRANT_ACCESS,
         restart=True,
     ),
-    r"driver on your system is too old|driver version is insufficient|driver/library version mismatch|InsufficientDriver"
+    r"driver on your system is too old|driver version is insufficient|driver/library version mismatch"
+    r"|InsufficientDriver"
     r"|unsupported display driver|forward compatibility was attempted|compiled with an unsupported toolchain": _error(
         "The NVIDIA driver is older than this torch build needs, or was updated without a reboot.",
         f"{_DOCTOR}\n# prints a build that suits the driver; after a driver update, reboot",
         restart=True,
     ),
-    r"found no NVIDIA driver|no (cuda|hip|xpu) (gpus|devices) are available|no (cuda|rocm)-capable device|hipErrorNoDevice"
+    r"found no NVIDIA driver|no (cuda|hip|xpu) (gpus|devices) are available|no (cuda|rocm)-capable device"
+    r"|hipErrorNoDevice"
     r"|CUDA unknown error|CUDA driver initialization failed|but torch.cuda.is_available\(\) is False": _error(
-        "torch sees no GPU: the driver is missing, a mask hides the card, or the build is for another make (not ROCm).",
+        "torch sees no GPU: the driver is missing, a mask hides the card, or the build is for another make.",
         _DOCTOR,
         restart=True,
     ),
-    r"invalid device ordinal|invalid device id|hipErrorInvalidDevice\b|HIP_VISIBLE_DEVICES contains more devices": _error(
+    r"invalid device ordinal|invalid device id|hipErrorInvalidDevice\b"
+    r"|HIP_VISIBLE_DEVICES contains more devices": _error(
         "There is no GPU with that index. A mask such as CUDA_VISIBLE_DEVICES numbers the visible ones from 0.",
         'recipe = recipe.replace(device="auto")',
     ),
@@ -107,8 +112,10 @@ KINDS = {
         "Loss scaling needs the trainable weights in fp32, but they are in fp16 or bf16.",
         "for weight in model.parameters():\n    if weight.requires_grad:\n        weight.data = weight.data.float()",
     ),
-    r"(doesn't|does not) support (bf16|bfloat16)|(bfloat16|bf16) is (not|only) supported|unsupported ScalarType BFloat16"
-    r"|feature '\.?bf16' requires|not implemented for '(BFloat16|Half)'|(bf16|fp16) mixed precision.{0,40}(requires|only)"
+    r"(doesn't|does not) support (bf16|bfloat16)|(bfloat16|bf16) is (not|only) supported"
+    r"|unsupported ScalarType BFloat16"
+    r"|feature '\.?bf16' requires|not implemented for '(BFloat16|Half)'"
+    r"|(bf16|fp16) mixed precision.{0,40}(requires|only)"
     r"|tf32.{0,3} requires ampere": _error(
         "This device does not support the dtype that was asked for. trl asks for bf16 unless it is told otherwise.",
         f"{_AUTO_DTYPE}\n# gives fp16 on cards without bf16, and fp32 on such CPUs; in trl, set both bf16 and fp16",
@@ -136,7 +143,8 @@ KINDS = {
         "model.resize_token_embeddings(len(tokenizer))  # after adding tokens; otherwise lower max_length",
         restart=True,
     ),
-    r"memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_(MEMORY|EXCEPTION)|GPU hang|illegal instruction was"
+    r"memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_(MEMORY|EXCEPTION)|GPU hang"
+    r"|illegal instruction was"
     r"|unspecified launch failure|_ERROR_DEVICE_LOST|hipErrorIllegalAddress": _error(
         "A kernel crashed on the GPU. On AMD, a wrong HSA_OVERRIDE_GFX_VERSION or an old driver is the usual cause.",
         _DOCTOR,
@@ -150,10 +158,11 @@ KINDS = {
     r"not (currently )?(implemented|supported) (for|on) the MPS": _error(
         "torch lacks this operation on Apple GPUs.", set_variable("PYTORCH_ENABLE_MPS_FALLBACK", "1"), restart=True
     ),
-    r"insufficient shared memory|out of shared memory|unable to (write to file|allocate shared memory).{0,20}(torch_|shm)"
+    r"insufficient shared memory|out of shared memory"
+    r"|unable to (write to file|allocate shared memory).{0,20}(torch_|shm)"
     r"|shared memory segment|killed by signal: bus error": _error(
         "/dev/shm is too small for the processes to exchange data.",
-        "# start the container with --shm-size=8g; in Kubernetes, mount an emptyDir with medium: Memory at /dev/shm",
+        ENLARGE_SHM,
         restart=True,
     ),
     r"no space left on device|disk quota exceeded|not enough (free )?disk space": _error(
@@ -178,7 +187,8 @@ KINDS = {
         f"{_DOCTOR}\n# also try without LD_LIBRARY_PATH, which can put the system's libraries before torch's",
         restart=True,
     ),
-    r"KeyError: .{0,2}(U8|I8)\b|can ?not map tensor .{0,120}(absmax|quant_map|SCB)|quant method .{0,40}bitsandbytes": _error(
+    r"KeyError: .{0,2}(U8|I8)\b|can ?not map tensor .{0,120}(absmax|quant_map|SCB)"
+    r"|quant method .{0,40}bitsandbytes": _error(
         "The GGUF converter was given 4-bit or 8-bit bitsandbytes weights, which it cannot read.",
         'nbt.export(model, "model.gguf")  # merges the adapter into dequantized weights first',
     ),

@@ -11,6 +11,16 @@ from nbtoolkit import markup
 from nbtoolkit.hardware import builds
 from nbtoolkit.hardware.machine import Machine
 
+GRANT_ACCESS = (
+    'sudo usermod -aG render,video "$USER"\n'
+    "# then log out and in again; a container needs --device /dev/kfd --device /dev/dri --group-add video"
+)
+ENLARGE_SHM = (
+    "sudo mount -o remount,size=8G /dev/shm\n"
+    "# a container needs --shm-size=8g instead, and a pod an emptyDir with medium: Memory at /dev/shm"
+)
+# Without --no-deps, pip would reinstall torch too, from the default index.
+INSTALL_BITSANDBYTES = 'pip install --force-reinstall --no-deps "bitsandbytes>=0.50"'
 _RESTART = {True: "Then restart the kernel.", False: "The kernel need not restart."}
 
 

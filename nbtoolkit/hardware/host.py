@@ -30,10 +30,21 @@ PLATFORMS = {
     "wsl2": "This computer, under WSL2",
     "local": "This computer",
 }
-_PACKAGES = (
-    "accelerate bitsandbytes datasets flash-attn ipykernel ipywidgets peft pyarrow torchao torchaudio torchvision "
-    "transformers trl"
-).split()
+_PACKAGES = [
+    "accelerate",
+    "bitsandbytes",
+    "datasets",
+    "flash-attn",
+    "ipykernel",
+    "ipywidgets",
+    "peft",
+    "pyarrow",
+    "torchao",
+    "torchaudio",
+    "torchvision",
+    "transformers",
+    "trl",
+]
 # A closed list, because a saved machine goes into bug reports and other variables hold secrets.
 _VARIABLES = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"

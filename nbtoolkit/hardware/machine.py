@@ -25,10 +25,6 @@ _COLUMNS = ("Device", "Name", "Backend", "Architecture", "Free", "Total")
 Backend = Literal["CUDA", "ROCm", "MPS", "XPU", "CPU"]
 
 
-def _mapping() -> Any:
-    return field(default_factory=dict, hash=False)
-
-
 @dataclass(frozen=True)
 class Cpu:
     """Cores and memory within the container's limits. `host_bytes` is the memory outside them."""
@@ -40,7 +36,7 @@ class Cpu:
     name: str = "CPU"
     arch: str = ""
     host_bytes: int | None = None
-    trials: dict[str, str] = _mapping()
+    trials: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ class Device:
     total_bytes: int
     free_bytes: int
     integrated: bool = False
-    trials: dict[str, str] = _mapping()
+    trials: dict[str, str] = field(default_factory=dict, hash=False)
     own_bytes: int = 0
 
 
@@ -76,13 +72,13 @@ class Machine:
     os_version: str | None = None
     cpu: Cpu
     torch: TorchBuild = TorchBuild()
-    packages: dict[str, str | None] = _mapping()
-    env: dict[str, str] = _mapping()
+    packages: dict[str, str | None] = field(default_factory=dict, hash=False)
+    env: dict[str, str] = field(default_factory=dict, hash=False)
     system_gpus: tuple[SystemGpu, ...] = ()
     devices: tuple[Device, ...] = ()
     free_disk_bytes: int | None = None
     shm_bytes: int | None = None
-    problems: dict[str, str] = _mapping()  # The error text of each part that could not be probed.
+    problems: dict[str, str] = field(default_factory=dict, hash=False)  # What could not be probed, and why.
 
     def device(self, id: str) -> Device:
         """The device with this id. "cuda" and "xpu" without an index stand for index 0, as in torch."""

@@ -16,9 +16,17 @@ ROOT = Path("/")
 _VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel"}
 # PCI device ids of Intel's Arc and Data Center Max cards. Its other GPUs are integrated, and mostly too old for torch.
 _INTEL_CARDS = re.compile(r"0x(56[9abc].|e2[0-2].|0bd.|0b6[9e])")
-_SMI_FIELDS = (
-    "pci.bus_id,uuid,driver_version,memory.total,memory.free,utilization.gpu,temperature.gpu,name,compute_cap"
-).split(",")
+_SMI_FIELDS = [
+    "pci.bus_id",
+    "uuid",
+    "driver_version",
+    "memory.total",
+    "memory.free",
+    "utilization.gpu",
+    "temperature.gpu",
+    "name",
+    "compute_cap",
+]
 
 
 @dataclass(frozen=True)

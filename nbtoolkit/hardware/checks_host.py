@@ -1,0 +1,95 @@
+"""The doctor's checks of the computer and the packages around the GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbtoolkit.hardware import builds
+from nbtoolkit.hardware.finding import ENLARGE_SHM, Finding
+from nbtoolkit.hardware.machine import Machine
+from nbtoolkit.units import GIB, MIB, format_bytes
+
+# The oldest version that works and the first that is not expected to, as in pyproject.toml.
+RANGES = {
+    "accelerate": ("1.14", "2"),
+    "datasets": ("4.7", "6"),
+    "ipywidgets": ("7.7", "9"),
+    "peft": ("0.20", "1"),
+    "transformers": ("5.15", "6"),
+    "trl": ("1.20", "2"),
+}
+OLDEST_TORCH = "2.6"
+_MORE_MEMORY = {
+    "binder": "# Binder gives no more: keep to models of about 135M parameters, or move to Colab",
+    "openshift-ai": "# for more, choose a larger container size for the workbench",
+    "slurm": "# for more, ask the scheduler: --mem=64G",
+}
+
+
+def probe_failures(machine: Machine) -> Iterator[Finding]:
+    if not machine.torch.version:
+        message = f"torch cannot be imported: {machine.problems.get('torch', 'it is not installed')}"
+        yield Finding("error", message, "python3 scripts/bootstrap.py\n# in the project's checkout", restart=True)
+    for part, error in machine.problems.items():
+        if part == "environment":
+            message = f"{error} changed after torch had started the GPU, so the change has no effect yet."
+            yield Finding("warning", message, "# set it before the first import of torch or nbtoolkit", restart=True)
+        elif part not in ("torch", "bitsandbytes") and not (part == "GPU runtime" and machine.system_gpus):
+            fix = "nbtoolkit doctor --save machine.json\n# and attach that file to a bug report"
+            yield Finding("warning", f"The probe could not read this machine's {part}: {error}", fix)
+
+
+def memory_cap(machine: Machine) -> Iterator[Finding]:
+    total = machine.cpu.total_bytes
+    capped = machine.platform == "binder" or 0 < total < 0.95 * (machine.cpu.host_bytes or 0)
+    if capped or 0 < total < 4 * GIB:
+        message = (
+            f"Memory is {'capped at' if capped else 'only'} {format_bytes(total)}; beyond that the kernel is killed."
+        )
+        more = _MORE_MEMORY.get(machine.platform, "# for more, raise the container's limit: docker run --memory=16g")
+        fix = "nbt.plan(recipe, data)\n# says whether a job fits, before any download" + f"\n{more}" * capped
+        yield Finding("warning", message, fix) if total < 8 * GIB else Finding("ok", message)
+
+
+def shared_memory(machine: Machine) -> Iterator[Finding]:
+    if machine.shm_bytes is not None and machine.shm_bytes < 512 * MIB:
+        message = f"/dev/shm holds only {format_bytes(machine.shm_bytes)}, too little to train on several GPUs."
+        yield Finding("warning", message, ENLARGE_SHM, restart=True)
+
+
+def disk(machine: Machine) -> Iterator[Finding]:
+    free = machine.free_disk_bytes
+    if free is not None and free < 10 * GIB:
+        message = f"Only {format_bytes(free)} of disk is free where models are kept; a 7B model takes about 14 GiB."
+        fix = "export HF_HOME=/path/on/a/larger/disk\n# or see `hf cache ls` and remove models with `hf cache rm`"
+        yield Finding("error" if free < 300 * MIB else "warning", message, fix, restart=True)
+
+
+def versions(machine: Machine) -> Iterator[Finding]:
+    have = {name: builds.numbers(version) for name, version in machine.packages.items() if version}
+    for name, (oldest, beyond) in RANGES.items():
+        if have.get(name) and not builds.numbers(oldest) <= have[name] < builds.numbers(beyond):
+            message = (
+                f"{name} {machine.packages[name]} is incompatible: nbtoolkit needs {oldest} or later, below {beyond}."
+            )
+            yield Finding("error", message, f'pip install "{name}>={oldest},<{beyond}"', restart=True)
+    torch = builds.numbers(machine.torch.version)
+    if () < torch < builds.numbers(OLDEST_TORCH):
+        fix = "python3 scripts/bootstrap.py --venv .venv-new\n# in the project's checkout; it picks the build for the card"
+        yield Finding("error", f"torch {machine.torch.version} is too old: {OLDEST_TORCH} is needed.", fix, True)
+    # torchvision 0.N is built for torch 2.(N - 15), and transformers imports it whenever it is there.
+    if len(vision := have.get("torchvision", ())) > 1 and torch[:1] == (2,) and torch[1:2] != (vision[1] - 15,):
+        message = (
+            f"torchvision {machine.packages['torchvision']} was built for another torch than {machine.torch.version}."
+        )
+        yield Finding("warning", message, "pip uninstall -y torchvision", restart=True)
+    if () < have.get("torchao", ()) < (0, 16):  # The minimum in peft/import_utils.py; from 0.22 peft only warns.
+        message = f"torchao {machine.packages['torchao']} is too old for peft, and nothing here needs it."
+        fatal = () < have.get("peft", ()) < (0, 22)
+        yield Finding("error" if fatal else "warning", message, "pip uninstall -y torchao", restart=True)
+    if have.get("datasets", ()) >= (4, 7) and () < have.get("pyarrow", ()) < (21,):
+        message = f"pyarrow {machine.packages['pyarrow']} is too old for datasets and trl, which need 21."
+        yield Finding("error", message, 'pip install "pyarrow>=21"', restart=True)
+    if have.get("ipykernel") == (7, 0, 0):  # ipython/ipykernel issue 1450
+        message = "ipykernel 7.0.0 fails when a widget is updated from a thread, so the gauge stands still."
+        yield Finding("warning", message, "pip install --upgrade ipykernel", restart=True)
