@@ -23,6 +23,7 @@ OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _JETSONS = (53, 62, 72, 87, 101)
 
 ROCM_BUILD = "rocm7.2"
+CURRENT_BUILDS = ("cpu", "xpu", "cu126", "cu129", "cu130", "cu132", "rocm7.1", ROCM_BUILD)  # Those of TESTED_TORCH.
 # From pytorch's .ci/docker build scripts. gfx1103 joined after torch 2.12.
 ROCM_TARGETS = tuple(
     f"gfx{target}"
@@ -120,5 +121,4 @@ def rocm_build(arch: str | None) -> str | None:
 
 def requirement(build: str) -> str:
     """What to ask PyTorch's index for. Builds that ended before the tested release give their last one."""
-    current = ("cpu", "xpu", "cu132", "rocm7.1", ROCM_BUILD, *(name for name, _, _ in CUDA_BUILDS))
-    return f"torch=={TESTED_TORCH}" if build in current else "torch"
+    return f"torch=={TESTED_TORCH}" if build in CURRENT_BUILDS else "torch"

@@ -26,7 +26,7 @@ def dtypes(machine: Machine) -> Iterator[Finding]:
             yield Finding("error", f"torch is broken: on the CPU {failure}.", install_torch(machine, "cpu"), True)
             continue
         chosen = choose_dtype(machine, device.id, "auto").value
-        fix = f'recipe = recipe.replace(dtype="{chosen}")\n# which "auto" picks; with trl alone, pass bf16={chosen == "bf16"}'
+        fix = f'recipe = recipe.replace(dtype="{chosen}")\n# which "auto" picks too'
         for dtype in ("bf16", "fp16"):
             support = dtype_support(machine, device.id, dtype)
             slow_bf16 = dtype == "bf16" and support.level == "emulated" and device.id != "cpu"

@@ -53,7 +53,7 @@ KINDS = {
     r"libbitsandbytes|bitsandbytes.{0,80}(without GPU support|not compiled|native library|is required|binary not found)"
     r"|CUDA setup failed|(requires|using) .{0,50}bitsandbytes|No module named .{1,2}bitsandbytes"
     r"|CPU-only version of bits"
-    r"|metadata was found for bitsandbytes|(CUDA|ROCm) binary not found|cublasLt ran into an error"
+    r"|metadata was found for bitsandbytes|(CUDA|ROCm) binary not found|cublasLt (ran into an|encountered) error"
     r"|at line \d+ in file \S*(ops|pythonInterface)\.(cu|hip|cpp)|no attribute 'c(quantize|dequantize|get_col)": _error(
         "bitsandbytes is missing, too old, or has no binary for this torch build and card. Only quantization needs it.",
         f'{INSTALL_BITSANDBYTES}\n# or do without it: quantization="none"',
@@ -72,7 +72,7 @@ KINDS = {
         f"{_DOCTOR}\n# prints the install command of a build that has it (cu126 for cards up to the V100)",
         restart=True,
     ),
-    r"hipblaslt on an? unsupported architecture|HIPBLAS_STATUS_NOT_SUPPORTED": _error(
+    r"hipblaslt on an? unsupported arch|HIPBLAS_STATUS_(NOT_SUPPORTED|INVALID_VALUE)": _error(
         "hipBLASLt does not support this card.", set_variable("TORCH_BLAS_PREFER_HIPBLASLT", "0"), restart=True
     ),
     r"not (compiled|linked) with (support for )?(cuda|xpu|mps|rocm|hip)|no attribute '_cuda_setDevice'": _error(
@@ -145,7 +145,7 @@ KINDS = {
     ),
     r"memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_(MEMORY|EXCEPTION)|GPU hang"
     r"|illegal instruction was"
-    r"|unspecified launch failure|_ERROR_DEVICE_LOST|hipErrorIllegalAddress": _error(
+    r"|unspecified launch failure|_ERROR_DEVICE_LOST|hipError(IllegalAddress|LaunchFailure)": _error(
         "A kernel crashed on the GPU. On AMD, a wrong HSA_OVERRIDE_GFX_VERSION or an old driver is the usual cause.",
         _DOCTOR,
         restart=True,
@@ -191,6 +191,10 @@ KINDS = {
     r"|quant method .{0,40}bitsandbytes": _error(
         "The GGUF converter was given 4-bit or 8-bit bitsandbytes weights, which it cannot read.",
         'nbt.export(model, "model.gguf")  # merges the adapter into dequantized weights first',
+    ),
+    r"only Tensors of floating point( and complex)? dtype can require grad": _error(
+        "Quantized weights were made trainable; only an adapter on top of them can be.",
+        "model = peft.get_peft_model(model, peft.LoraConfig(target_modules='all-linear'))",
     ),
     r"cannot perform fine-tuning on purely quantized|does not require grad and does not have a grad_fn": _error(
         "Nothing in the model is trainable: no adapter is active, or checkpointing cut the gradient off.",
