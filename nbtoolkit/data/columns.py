@@ -11,7 +11,7 @@ from typing import Any
 from nbtoolkit.data.records import as_text, shortened
 from nbtoolkit.errors import ToolkitError
 
-CONVERSATIONS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
+CONVERSATIONS = ("messages", "conversations", "conversation")
 SYSTEMS = ("system", "system_prompt", "system_message")
 CONTEXTS = ("input", "context")
 # The first group with a match decides, so Dolly's "category" and Alpaca's "text" are not mistaken for a role.

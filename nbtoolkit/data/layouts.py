@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nbtoolkit.data import columns as names
 from nbtoolkit.data.columns import Template, UnclearColumns
-from nbtoolkit.data.messages import Message, conversation, is_conversation, structure
+from nbtoolkit.data.messages import Message, conversation, has_reasoning_field, is_conversation, structure
 from nbtoolkit.data.records import BadRecord, as_text, shortened
 
 
@@ -31,7 +31,7 @@ class Layout:
         if self.conversation:
             return f"conversations from {self.conversation!r}"
         if not self.prompt:
-            return f"plain text from {str(self.response)!r}"
+            return f"text from {str(self.response)!r}"
         prompt = " and ".join(map(repr, [str(self.prompt), *self.context]))
         return f"prompts from {prompt}, answers from {str(self.response)!r}"
 
@@ -40,6 +40,8 @@ class Layout:
             messages = conversation(record.get(self.conversation))
         elif self.prompt and self.response:
             messages = self._exchange(record, self.prompt, self.response)
+        elif self.response and self.response.column and is_conversation(record.get(self.response.column)):
+            messages = conversation(record[self.response.column])
         else:
             return {"text": self.response.fill(record) if self.response else ""}
         if documents := [message["content"] for message in messages if message["role"] == "pretraining"]:
@@ -114,9 +116,9 @@ class Request:
         prompt = names.parse_template("prompt", self.prompt, columns) if self.prompt else None
         response = names.parse_template("response", self.response, columns) if self.response else None
         if self.prompt == "" and response:
-            return Layout(response=response)
+            return Layout(response=response, **shared)
         if not prompt and not response:
-            if column := first(names.CONVERSATIONS[:2]):
+            if column := first(names.CONVERSATIONS):
                 return Layout(conversation=column, **shared)
             if column := names.guess_text(columns):
                 return Layout(response=Template.of_column(column))
@@ -131,8 +133,6 @@ class Request:
             response = Template.of_column(column)
         if prompt and response:
             return Layout(prompt=prompt, response=response, **shared)
-        if not self.prompt and not self.response and (column := first(names.CONVERSATIONS)):
-            return Layout(conversation=column, **shared)
         raise _unclear(columns, prompt, response)
 
 
@@ -154,7 +154,8 @@ def _unclear(columns: Sequence[str], prompt: Template | None, response: Template
 class Converter:
     """Makes rows of one file's records. The first ones set the usual layout; another record may have its own."""
 
-    def __init__(self, request: Request, first: Iterable[object]) -> None:
+    def __init__(self, request: Request, first: Iterable[object], note: Callable[[str], None]) -> None:
+        self._note = note
         self._request = request
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         shapes = Counter(tuple(record) for record in map(_as_mapping, first) if record)
@@ -190,6 +191,11 @@ class Converter:
             # A table of mixed rows has every column in every row.
             with contextlib.suppress(UnclearColumns):
                 layout = self._request.layout([key for key in shape if _is_filled(record[key])])
+        if layout.conversation and has_reasoning_field(record[layout.conversation]):
+            self._note(
+                "Messages' separate reasoning fields are not trained on; to train on reasoning, put it in "
+                "the content between <think> and </think>."
+            )
         return layout.row(record)
 
     def _layout(self, shape: tuple[str, ...]) -> Layout:

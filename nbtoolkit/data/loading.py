@@ -17,7 +17,6 @@ from nbtoolkit.data.records import (
     TOO_LARGE,
     BadRecord,
     Reading,
-    Record,
     check_nesting,
     to_json,
 )
@@ -61,7 +60,12 @@ def load_data(
     def lines() -> Iterator[bytes]:
         for part, records in parts:
             first = list(itertools.islice(records, _RECORDS_INSPECTED))
-            converter = _converter(request, part, first, source, on_error)
+            try:
+                converter = Converter(request, (record.value for record in first), reading.note)
+            except UnclearColumns as error:
+                if on_error == "raise" and isinstance(first[0].value, BadRecord):
+                    raise _broken(first[0].place, first[0].value) from None
+                raise _with_call(error, part, source) from None
             layouts.extend([str(converter.usual)] if converter.usual else [])
             columns.update(dict.fromkeys(converter.columns))
             for record in itertools.chain(first, records):
@@ -87,15 +91,10 @@ def load_data(
     return Data(pa.chunked_array(chunks), origin)
 
 
-def _converter(request: Request, part: str, first: list[Record], source: object, on_error: str) -> Converter:
-    try:
-        return Converter(request, (record.value for record in first))
-    except UnclearColumns as error:
-        if on_error == "raise" and isinstance(first[0].value, BadRecord):
-            raise _broken(first[0].place, first[0].value) from None
-        argument = f'"{os.fspath(source)}"' if isinstance(source, str | os.PathLike) else "source"
-        message = str(error).replace("load_data(...", f"load_data({argument}")
-        raise UnclearColumns(f"In {part}, {message}", error.columns) from None
+def _with_call(error: UnclearColumns, part: str, source: object) -> UnclearColumns:
+    argument = to_json(os.fspath(source)) if isinstance(source, str | os.PathLike) else "source"
+    message = str(error).replace("load_data(...", f"load_data({argument}")
+    return UnclearColumns(f"In {part}, {message}", error.columns)
 
 
 def _broken(place: str, cause: BadRecord) -> ToolkitError:

@@ -33,6 +33,7 @@ class Masker:
         self._closes_turns = closing is not None
         if closing is None:  # GLM ends an answer with the token that opens the next turn.
             closing = control.match(template.render([*exchange, say("user", "Q")], None).rpartition(_STAND_IN)[2])
+        self._next_turn_closes = closing is not None and not self._closes_turns
         self.end_of_turn = closing[0] if closing else eos or ""
 
     def sequences(self, messages: list[Message], tools: Tools) -> list[list[Piece]]:
@@ -41,7 +42,7 @@ class Masker:
         An answer that the template changes once it is history (dropping its reasoning, say) is not marked there. It
         gets a sequence of its own, in which it is the last turn.
         """
-        text = self._template.render(messages, tools)
+        text = self._render(messages, tools)
         if not tools and (pieces := self._by_shape(messages, text)):
             return [pieces]
         return self._by_turn(messages, tools, text)
@@ -50,6 +51,16 @@ class Masker:
         """The pieces that come before the next answer in training."""
         pieces = self.sequences([*messages, say("assistant", _STAND_IN)], tools)[-1]
         return pieces[: [piece.turn for piece in pieces].index(len(messages))]
+
+    def _render(self, messages: list[Message], tools: Tools) -> str:
+        """The template's text, but with the last answer whole: DeepSeek's drops the reasoning even from that."""
+        text = self._template.render(messages, tools)
+        last = messages[-1]
+        if "</think>" in last["content"] and "tool_calls" not in last:
+            stand_in = self._template.render([*messages[:-1], say("assistant", _STAND_IN)], tools)
+            if text == stand_in.replace(_STAND_IN, last["content"].rpartition("</think>")[2]):
+                return stand_in.replace(_STAND_IN, last["content"])
+        return text
 
     def _by_shape(self, messages: list[Message], text: str) -> list[Piece] | None:
         """Fill in the pieces of an earlier conversation with the same roles, if that gives exactly this text."""
@@ -74,11 +85,12 @@ class Masker:
         return None
 
     def _by_turn(self, messages: list[Message], tools: Tools, text: str) -> list[list[Piece]]:
-        sequences, spans = [], []
+        sequences = []
+        spans: list[tuple[int, int, int]] = []
         for turn, message in enumerate(messages):
             if message["role"] != "assistant" or turn == 0:
                 continue
-            so_far = text if turn == len(messages) - 1 else self._template.render(messages[: turn + 1], tools)
+            so_far = text if turn == len(messages) - 1 else self._render(messages[: turn + 1], tools)
             start, end = self._last_answer(messages[:turn], tools, so_far)
             place = start if text.startswith(so_far[:end]) else self._place_in_history(messages, turn, tools, text)
             if (
@@ -120,8 +132,9 @@ class Masker:
         for start, end, turn in spans:
             answer = text[start:end]
             if not self._closes_turns:  # The model must learn to stop even if its template never does.
-                answer += self.end_of_turn
-                end += len(self.end_of_turn) if text.startswith(self.end_of_turn, end) else 0
+                opening = self._control.match(text, end) if self._next_turn_closes else None
+                answer += opening[0] if opening else self.end_of_turn
+                end = opening.end() if opening else end
             pieces += [Piece(text[position:start]), Piece(answer, turn)]
             position = end
         return [*pieces, Piece(text[position:])]

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
@@ -34,6 +35,12 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and is_message(value[0])
 
 
+def has_reasoning_field(turns: object) -> bool:
+    return isinstance(turns, list) and any(
+        isinstance(turn, dict) and len(turn) > 2 and any(map(turn.get, _REASONING_KEYS)) for turn in turns
+    )
+
+
 def structure(value: Any, what: str) -> Any:
     """A list or object, also from a table's cell that spells it as JSON or as pandas prints it."""
     if not isinstance(value, str):
@@ -49,7 +56,7 @@ def structure(value: Any, what: str) -> Any:
 
 
 def conversation(value: Any) -> list[Message]:
-    turns = structure(value, "the conversation")
+    turns = structure(value, "the conversation (for other columns, give prompt= and response=)")
     if not isinstance(turns, list | tuple) or not turns:
         raise BadRecord(f"the conversation must be a list of messages, but is {shortened(as_text(turns)) or 'empty'}")
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]

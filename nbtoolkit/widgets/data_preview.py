@@ -90,8 +90,8 @@ def _histogram(tokenized: Tokenized) -> markup.Html:
         axes.set_yscale("log")
         axes.set_ylim(bottom=0.5)
     else:
-        axes.yaxis.get_major_locator().set_params(integer=True)
-    axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.locator_params(axis="y", integer=True)
+    axes.locator_params(axis="x", integer=True)
     axes.axvline(limit + 0.5, color=markup.RED, linestyle="--", linewidth=1.2, label=f"max_length {limit:,}")
     return charts.to_html(
         axes, f"Histogram of row lengths. The longest has {longest:,} tokens; the cut-off is {limit:,}."

@@ -58,12 +58,12 @@ def _open_name(source: str | os.PathLike[str], reading: Reading) -> tuple[str, I
         return name, read_folder(path, reading)
     if os.path.exists(path):
         return name, iter([(name, read_file(path, reading))])
-    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not has_reader(path):
-        return name, read_hub(name, reading)
     if "://" in name:
         raise ToolkitError(f"{shortened(name)} is an address. Download the file, or give a Hub data set as owner/name.")
     neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     near = difflib.get_close_matches(path.name[:255], neighbours, n=1)
+    if isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not has_reader(path) and not near:
+        return name, read_hub(name, reading)
     hint = f"Did you mean {path.parent / near[0]}?" if near else "Check the path; a Hub data set is named owner/name."
     where = "" if path.is_absolute() else f" in {Path.cwd()}"
     raise ToolkitError(f"There is no file or folder {shortened(name, width=300)}{where}. {hint}")

@@ -14,6 +14,7 @@ from nbtoolkit.data.records import MAX_RECORD_CHARACTERS, Reading
 from nbtoolkit.errors import ToolkitError
 
 _BLOCK = 2**20
+_SAMPLE_BYTES = 2**16
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -79,21 +80,23 @@ def _encoding(path: Path, reading: Reading) -> str:
                 wrong = len(text) - len(text.encode("utf-8", "ignore").decode())
                 invalid += wrong
                 valid += len(text) - len(text.encode("ascii", "ignore")) - wrong
-                if wrong and len(sample) < _BLOCK // 16:
-                    sample += b"\n".join(line for line in block.splitlines() if not line.isascii())
+                if wrong and len(sample) < _SAMPLE_BYTES:
+                    sample += b" ".join([word for word in block.split() if not word.isascii()][:2000]) + b" "
             block = file.read(_BLOCK)
     if valid >= invalid:  # Stray bytes in UTF-8 are reported with their line.
         return "utf-8"
-    encoding = _code_page(sample[: _BLOCK // 16].rpartition(b"\n")[0] if len(sample) > _BLOCK // 16 else sample)
+    encoding = _code_page(sample)
     reading.note(f"{path} is not UTF-8 and was read as {encoding}; if letters look wrong, save it as UTF-8.")
     return encoding
 
 
 def _code_page(sample: bytes) -> str:
-    high = bytes(byte for byte in sample if byte > 127)
+    high = sum(byte > 127 for byte in sample)
+    if not high:
+        return "cp1252"
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}|(?:[\x80-\xff]{1,2}[@-~]){3,}", sample)))
-    fits = {page: _fit(high.decode(page, "replace"), alphabets) for page, alphabets in _ALPHABETS.items()}
-    if in_runs > len(high) / 2:
+    fits = {page: _fit(sample.decode(page, "replace"), alphabets) for page, alphabets in _ALPHABETS.items()}
+    if in_runs > high / 2:
         from charset_normalizer import from_bytes
 
         if match := from_bytes(sample, cp_isolation=_OTHER_SCRIPTS).best():
@@ -103,5 +106,9 @@ def _code_page(sample: bytes) -> str:
 
 
 def _fit(text: str, alphabets: list[str]) -> float:
+    """The share of the non-ASCII characters that one language explains. Capitals and quotes inside words do not."""
+    foreign = re.findall(r"[^\x00-\x7f]", text)
+    misplaced = sum(letter.isupper() for letter in re.findall(r"(?<=[a-z])[^\x00-\x7f]", text))
+    misplaced += len(re.findall(r"(?<=[a-z])[“”„«»](?=[a-z])", text))
     allowed = [set(letters + letters.upper() + _PUNCTUATION) for letters in alphabets]
-    return max(sum(character in letters for character in text) for letters in allowed) / len(text)
+    return (max(sum(character in letters for character in foreign) for letters in allowed) - misplaced) / len(foreign)

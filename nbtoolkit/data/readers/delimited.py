@@ -16,6 +16,7 @@ from nbtoolkit.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, BadRecord, 
 
 _SEPARATORS = ",;\t|"
 _LINES_INSPECTED = 2000
+_FENCE = re.compile(r"```\w*\s*")
 
 
 def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
@@ -23,6 +24,9 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
         remaining = lines(file)
         head = list(itertools.islice(remaining, _LINES_INSPECTED))
         separators = "\t,;|" if ".tsv" in path.name.lower() else _SEPARATORS
+        if head and _FENCE.fullmatch(head[0] or ""):  # Copied from a chat, code fence and all.
+            *head, last = ["\n", *head[1:], *remaining]
+            head += [] if _FENCE.fullmatch(last or "") else [last]
         if head and (declared := re.fullmatch(r'"?sep=(.)"?[,;\t ]*\s*', head[0] or "", re.IGNORECASE)):
             separators, head[0] = declared[1].replace('"', ","), "\n"
         samples = {separator: _first_rows(head, separator) for separator in separators}
@@ -30,9 +34,11 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
         separator = max(headers, key=lambda candidate: headers[candidate][0])
         header_line = headers[separator][1]
         table = [cells for number, cells in samples[separator] if number >= header_line and isinstance(cells, list)]
-        is_spaced = all(cell.startswith(" ") for cells in table for cell in cells[1:2] if cell)
+        # A space after the separator is part of it if the header and most rows have one.
+        spaced = [cells[1].startswith(" ") for cells in table if len(cells) > 1]
+        is_spaced = spaced[:1] == [True] and sum(spaced) > len(spaced) / 2
         width = len(table[0]) if table else 0
-        rows = _rows(itertools.chain(head, remaining), separator, width, is_spaced=is_spaced and width > 1)
+        rows = _rows(itertools.chain(head, remaining), separator, width, is_spaced=is_spaced)
         yield from table_records(rows, header_line, f"{path}, line", reading)
 
 

@@ -10,7 +10,7 @@ from nbtoolkit.data.readers.files import Part, has_reader, read_file
 from nbtoolkit.data.records import Reading
 from nbtoolkit.errors import ToolkitError
 
-_READ_HERE = ("csv", "json", "parquet", "text")
+_READ_HERE = ("csv", "json", "parquet")
 
 
 def read_hub(name: str, reading: Reading) -> Iterator[Part]:
@@ -21,7 +21,8 @@ def read_hub(name: str, reading: Reading) -> Iterator[Part]:
         builder = datasets.load_dataset_builder(name)
         splits = {str(split): files for split, files in builder.config.data_files.items()}
         split = choose_split(list(splits), name, reading)
-        if builder.name in _READ_HERE and all(has_reader(Path(file)) for file in splits[split]):
+        has_own_rules = any(getattr(builder.config, option, None) for option in ("field", "names", "column_names"))
+        if builder.name in _READ_HERE and not has_own_rules and all(has_reader(Path(file)) for file in splits[split]):
             downloads = datasets.DownloadManager(download_config=datasets.DownloadConfig())
             paths = [Path(path) for path in downloads.download(list(splits[split]))]
             if all(map(has_reader, paths)) and not _has_class_labels(builder.info.features):

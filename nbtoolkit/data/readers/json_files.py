@@ -17,13 +17,14 @@ from nbtoolkit.errors import ToolkitError
 
 _DECODER = json.JSONDecoder(parse_float=TypedNumber, strict=False)
 _PADDING = " \t\r\n,\ufeff\x1e\x1a"
-_GAP = re.compile(f"[{_PADDING}]*")
+# What may stand between records: padding, a comment, or the code fence of text copied from a chat.
+_GAP = re.compile(f"(?:[{_PADDING}]+|(?://|#|```)[^\\n]*)*+")
 _LINES_INSPECTED = 20
 
 
 def read_json(path: Path, reading: Reading) -> Iterator[Record]:
     with open_text(path, reading) as file:
-        filled = (line for line in lines(file) if line is None or line.strip(_PADDING))
+        filled = (line for line in lines(file) if line is None or not _GAP.fullmatch(line))
         is_lines = _is_lines(list(itertools.islice(filled, _LINES_INSPECTED)))
         file.seek(0)
         records = _by_line(lines(file), str(path)) if is_lines else _by_value(file.read(), str(path))
@@ -64,8 +65,8 @@ def _cause(error: Exception) -> BadRecord:
 
 def _by_line(source: Iterable[str | None], name: str) -> Iterator[Record]:
     for number, line in enumerate(source, 1):
-        if line is None or line.strip(_PADDING):
-            value = BadRecord(TOO_LARGE) if line is None else _parse(line)
+        if line is None or not _GAP.fullmatch(line):
+            value: Any = BadRecord(TOO_LARGE) if line is None else _parse(line)
             is_batch = isinstance(value, list) and value and isinstance(value[0], dict) and not is_conversation(value)
             for record in value if is_batch else [value]:
                 yield Record(f"{name}, line {number}", record)

@@ -98,4 +98,5 @@ def _check_limits(text: str, path: Path) -> None:
             cause = f"its aliases expand past the limit of {MAX_ALIASED_CHARACTERS:,} characters"
             if len(open_nodes) > MAX_NESTING:
                 cause = f"it is nested deeper than the limit of {MAX_NESTING} levels"
-            raise ToolkitError(f"{path}, line {event.start_mark.line + 1}: {cause}. Write the records out plainly.")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise ToolkitError(f"{path}, line {line}: {cause}. Write the records out plainly.")

@@ -1,0 +1,84 @@
+import datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from nbtoolkit import Recipe, ToolkitError
+from nbtoolkit.data import load_data, load_tokenizer
+from nbtoolkit.widgets.data_picker import DataPicker, _uploaded
+from nbtoolkit.widgets.data_preview import DataPreview
+from tests.data.forms import write
+from tests.tiny import chat, colour_rows
+
+
+def upload(picker, name, content):
+    file = {"name": name, "type": "", "size": len(content), "content": memoryview(content)}
+    picker.upload.value = ({**file, "last_modified": datetime.datetime.now(datetime.UTC)},)
+
+
+def test_the_picker_maps_unclear_columns_with_its_dropdowns():
+    picker = DataPicker()
+    assert picker.value is None and not picker.problem.value
+    picker.path.value = write("d.csv", "id,<b>en</b>,fr\n1,cat,chat\n")
+    assert picker.value is None and "&lt;b&gt;en" in picker.problem.value
+    picker.prompt.value, picker.response.value = "<b>en</b>", "fr"
+    assert list(picker.value) == [chat("cat", "chat")] and not picker.problem.value
+    picker.system.value = "Translate."
+    assert picker.value.system == "Translate." and "Translate." in repr(picker)
+
+
+def test_another_file_drops_the_columns_that_it_lacks():
+    picker = DataPicker(write("a.csv", "en,fr\ncat,chat\n"), prompt="Say {en}", response="fr")
+    assert list(picker.value) == [chat("Say cat", "chat")]
+    picker.path.value = write("b.csv", "en,fr\ndog,chien\n")
+    assert list(picker.value) == [chat("Say dog", "chien")]
+    picker.path.value = write("c.csv", "question,answer\na,b\n")
+    assert list(picker.value) == [chat("a", "b")] and picker.prompt.value is None
+    picker.path.value = "absent.csv"
+    assert picker.value is None and "no file or folder" in picker.problem.value
+
+
+def test_broken_lines_can_be_skipped_or_mended_and_read_again():
+    picker = DataPicker(write("d.csv", "question,answer\na,b\nc,d,e\n"))
+    assert picker.value is None and "line 3" in picker.problem.value
+    picker.skip.value = True
+    assert len(picker.value) == 1 and "line 3" in picker.rows.value
+    write("d.csv", "question,answer\na,b\nc,d\n")
+    picker.reload.click()
+    assert len(picker.value) == 2
+
+
+def test_uploads_stay_in_their_folder_and_never_replace_each_other():
+    picker = DataPicker()
+    upload(picker, "../d.csv", b"question,answer\na,b\n")
+    upload(picker, "d.csv", b"question,answer\nc,d\n")
+    assert list(picker.value) == [chat("c", "d")]
+    assert [path.parts[0] for path in Path().rglob("d.csv")] == ["uploads"] * 2
+
+
+def test_the_upload_form_of_ipywidgets_7():
+    assert _uploaded({"d.csv": {"metadata": {"name": "d.csv"}, "content": b"x"}}) == [("d.csv", b"x")]
+
+
+def test_the_preview_pages_through_rows_with_the_answers_highlighted(tiny_model):
+    data = load_data([chat("<script>", "<b>語</b>"), chat("grass", "green")])
+    preview = DataPreview(data, tiny_model(), test=data[:1])
+    before, _, marked = preview.row.value.partition("<mark")
+    assert "&lt;script&gt;" in before and ">&lt;b&gt;語&lt;/b&gt;&lt;|im_end|&gt;</mark>" in marked
+    assert preview.previous.disabled and "also in the training data" in repr(preview)
+    preview.next.click()
+    assert ">green&lt;" in preview.row.value and preview.next.disabled and preview.number.value == 2
+    preview.number.value = 1
+    assert preview.index == 0 and "data[0]" in preview.row.value
+    assert any(child.value.startswith('<img alt="Histogram') for child in preview.children[1:])
+
+
+def test_the_preview_takes_its_cut_off_from_a_recipe_or_a_model(tiny_model):
+    recipe = Recipe(tiny_model(), max_length=16)
+    model = SimpleNamespace(plan=recipe, tokenizer=load_tokenizer(tiny_model()))
+    for source in (recipe, model):
+        assert DataPreview(colour_rows(), source).findings.to_dict()["max_length"] == 16
+    assert DataPreview(colour_rows(), recipe, max_length=40).findings.warnings() == []
+    with pytest.raises(ToolkitError, match="no data to preview"):
+        DataPreview(None, recipe)
