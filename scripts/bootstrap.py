@@ -188,6 +188,8 @@ def set_up(env: Environment, extras: set[str], override: str | None) -> None:
         raise SetupError("pip could not install the project; its message is above. torch was left as it is.")
     if torch and not env.dry_run:
         record.write_text(json.dumps({**state, "torch": torch.version}))
+        if gpus:
+            print(f"Next, check the GPU with: {shlex.quote(str(env.python))} -m nbtoolkit doctor")
 
 
 def _override(text: str) -> str:

@@ -25,25 +25,9 @@ _JETSONS = (53, 62, 72, 87, 101)
 ROCM_BUILD = "rocm7.2"
 CURRENT_BUILDS = ("cpu", "xpu", "cu126", "cu129", "cu130", "cu132", "rocm7.1", ROCM_BUILD)  # Those of TESTED_TORCH.
 # From pytorch's .ci/docker build scripts. gfx1103 joined after torch 2.12.
-ROCM_TARGETS = tuple(
-    f"gfx{target}"
-    for target in [
-        "900",
-        "906",
-        "908",
-        "90a",
-        "942",
-        "950",
-        "1030",
-        "1100",
-        "1101",
-        "1102",
-        "1103",
-        "1150",
-        "1151",
-        "1200",
-        "1201",
-    ]
+ROCM_TARGETS = (
+    *("gfx900", "gfx906", "gfx908", "gfx90a", "gfx942", "gfx950"),  # Vega and Instinct
+    *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"),  # RDNA
 )
 # gfx906 is listed in later builds too, but fails at the first BLAS call there (unslothai/unsloth pull 7354).
 LAST_GFX906_BUILD = "rocm6.3"

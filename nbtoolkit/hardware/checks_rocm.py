@@ -26,7 +26,8 @@ _RELEASES = {
     (7, 1): (6, 16),
     (7, 2): (6, 16, 13),
 }
-_PACKAGE_NUMBERS = {(30, 10): (7, 0), (30, 20): (7, 1), (30, 30): (7, 2)}  # The driver's own, from ROCm 7.
+# From ROCm 7 on, the driver package has numbers of its own.
+_PACKAGE_NUMBERS: dict[tuple[int, ...], tuple[int, int]] = {(30, 10): (7, 0), (30, 20): (7, 1), (30, 30): (7, 2)}
 
 
 def override(machine: Machine) -> Iterator[Finding]:

@@ -93,4 +93,4 @@ def cpu_fallback_warning(machine: Machine) -> str | None:
         return None
     causes = dict.fromkeys(str(finding) for check in _ACCESS_CHECKS for finding in check(machine))
     opening = "Running on the CPU although this machine has a GPU, which is many times slower."
-    return "\n".join([opening, *causes]) if causes else None
+    return "\n".join([opening, *causes, "nbt.doctor() checks again."]) if causes else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nbtoolkit.hardware.finding import ENLARGE_SHM, GRANT_ACCESS, INSTALL_BITSANDBYTES, Finding, set_variable
 
 _GPU_MEMORY = (
-    r"(cuda|hip|mps|xpu|gpu|triton)\b.{0,40}out of memory|out of memory.{0,20}tried to allocate|OutOfMemoryError"
+    r"\b(cuda|hip|mps|xpu|gpu|triton)\b.{0,40}out of memory|out of memory.{0,20}tried to allocate|OutOfMemoryError"
     r"|(blas|dnn|sparse|solver)(lt)?_status_alloc(ation)?_failed|(hip|cuda)Error(OutOfMemory|MemoryAllocation)"
     r"|rocblas_status_memory_error|miopenStatusAllocFailed|CUDA_ERROR_OUT_OF_MEMORY|OUT_OF_DEVICE_MEMORY"
     r"|HSA_STATUS_ERROR_OUT_OF_RESOURCES|(UR_RESULT|PI)_ERROR_OUT_OF_RESOURCES|invalid buffer size: [\d.]+ [GM]i?B"
@@ -121,9 +121,10 @@ KINDS = {
         f"{_AUTO_DTYPE}\n# gives fp16 on cards without bf16, and fp32 on such CPUs; in trl, set both bf16 and fp16",
     ),
     r"(to|must|should) have the same dtype|expected scalar type \w+ but found|expected dtype \S+ (for .{0,12})?but got"
-    r"|input type \(.{0,40}\) and (weight|bias) type|dtypes? (must )?match|requires the same element type": _error(
+    r"|input type \(.{0,40}\) and (weight|bias) type|dtypes? (must )?match|same element type|mixed dtype": _error(
         "Tensors of two dtypes met, as when fp32 adapters or norms run with 16-bit weights outside autocast.",
-        "# nbt.generate does this for you\nwith torch.autocast(model.device.type, dtype=torch.bfloat16):  # or float16\n"
+        "# nbt.generate does this for you\n"
+        "with torch.autocast(model.device.type, dtype=torch.bfloat16):  # or float16\n"
         "    output = model.generate(**inputs)",
     ),
     r"probability tensor contains either|loss scale.{0,30}minimum": _error(

@@ -109,7 +109,7 @@ def read_cpu(*, root: Path = ROOT) -> Cpu:
     name, features = _processor(root)
     total, free = memory_bytes(root=root)
     arch, host_bytes = platform.machine().lower(), psutil.virtual_memory().total
-    return Cpu(core_count(root=root), total, free, features, name or "CPU", arch, host_bytes)
+    return Cpu(core_count(root=root), total, free, features, name or Cpu.name, arch, host_bytes)
 
 
 def os_version() -> str:

@@ -33,7 +33,7 @@ class Cpu:
     total_bytes: int
     free_bytes: int
     features: tuple[str, ...] = ()
-    name: str = "CPU"
+    name: str = "Processor"
     arch: str = ""
     host_bytes: int | None = None
     trials: dict[str, str] = field(default_factory=dict, hash=False)

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from nbtoolkit.hardware import builds, host, quantization, sensors, system
@@ -69,11 +70,11 @@ def _survey() -> Machine:
             problems[part] = f"{type(error).__name__}: {error}".strip().splitlines()[0]
             return fallback
 
-    sightings = attempt("system GPUs", system.find_gpus, [])
+    sightings = attempt("system GPUs", system.find_gpus, list[system.Sighting]())
     cpu = attempt("CPU", host.read_cpu, Cpu(os.cpu_count() or 1, 0, 0))
     build = attempt("torch", _torch_build, TorchBuild())
-    ids = attempt("GPU runtime", _device_ids, []) if build.version else []
-    found = [attempt(id, lambda id=id: _describe(id, cpu, sightings), None) for id in ids]  # type: ignore[misc]
+    ids = attempt("GPU runtime", _device_ids, list[str]()) if build.version else []
+    found = [attempt(id, partial(_describe, id, cpu, sightings), None) for id in ids]
 
     variables = host.gpu_variables(os.environ)
     if ids:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
+import importlib.machinery
 import json
 import os
 import queue
@@ -109,20 +109,20 @@ def _describe_crash(child: subprocess.Popen[bytes], log: IO[bytes]) -> str:
     return ": ".join([f"crashed with {how}", *last_words])[:300]
 
 
+def _installation_times() -> list[float]:
+    """Reinstalling or rebuilding one of these packages may mend it and leave its version as it was."""
+    specs = map(importlib.machinery.PathFinder.find_spec, _IMPORTS)
+    return [os.path.getmtime(spec.origin) for spec in specs if spec and spec.origin and os.path.exists(spec.origin)]
+
+
 def _cache_file(machine: Machine, device: Device) -> Path:
     """One file for each card, computer, software and setting, so that trying a fix brings new trials."""
     # Containers and cluster jobs get a new host name each time, and their cards are as alike as can be told.
     host = socket.gethostname() if machine.platform in ("local", "wsl2") else machine.platform
-    software = [
-        FORMAT,
-        __version__,
-        sys.prefix,
-        machine.os_version,
-        dataclasses.asdict(machine.torch),
-        machine.packages,
-    ]
-    hardware = [host, device.id, device.name, device.arch, device.total_bytes, repr(machine.system_gpus), machine.env]
-    key = hashlib.sha256(json.dumps([software, hardware], sort_keys=True).encode()).hexdigest()[:24]
+    software = [sys.prefix, machine.os_version, repr(machine.torch), machine.packages, _installation_times()]
+    setting = [FORMAT, __version__, machine.env, os.environ.get("LD_LIBRARY_PATH")]
+    hardware = [host, device.id, device.name, device.arch, device.total_bytes, repr(machine.system_gpus)]
+    key = hashlib.sha256(json.dumps([software, setting, hardware], sort_keys=True).encode()).hexdigest()[:24]
     return cache_directory() / "trials" / f"{key}.json"
 
 

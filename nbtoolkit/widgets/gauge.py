@@ -83,13 +83,13 @@ class MemoryGauge(DevicePanel):
         if not (isinstance(interval, numbers.Real) and 0 < interval < math.inf):
             raise ToolkitError(f"The gauge's interval is {interval!r}, but must be a number of seconds above 0.")
         super().__init__(device, machine)
-        self.interval = interval
+        self.interval: float = interval
         self.reading: Reading | None = None
-        self.bar = ipywidgets.HTML()
-        self._text = "Memory: no reading"
-        self._running = True
-        self._drawing = threading.RLock()  # The thread, a training step and a click may all refresh at once.
-        self._local = (machine is None and not self._picker) or self._is_this_computer()
+        self.bar: ipywidgets.HTML = ipywidgets.HTML()
+        self._text: str = "Memory: no reading"
+        self._running: bool = True
+        self._drawing: threading.RLock = threading.RLock()  # The thread, a step and a click may refresh at once.
+        self._local: bool = (machine is None and not self._picker) or self._is_this_computer()
         self.observe(self._on_machine, "machine")
         self.observe(lambda change: self.refresh(), ["device", "predicted_peak"])
         self.show(self.bar)

@@ -22,7 +22,7 @@ MachineLike = Machine | PathLike | None
 class MachinePanel(Panel):
     """A panel about one machine, which can be replaced while the panel is on show."""
 
-    machine = traitlets.Any()
+    machine = traitlets.TraitType()  # Not Any, which lets None past the validators.
 
     def __init__(self, machine: MachineLike) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class MachinePanel(Panel):
 class DevicePanel(MachinePanel):
     """A panel about one device. Given a DevicePicker, it follows that picker's device and machine."""
 
-    device = traitlets.Any("auto")
+    device = traitlets.TraitType("auto")
 
     def __init__(self, device: str | DevicePicker, machine: MachineLike) -> None:
         picker = device if isinstance(device, DevicePicker) else None
@@ -66,7 +66,7 @@ class DevicePanel(MachinePanel):
 class _Picker(MachinePanel):
     """A dropdown with the reason under it. Clicks and assignments both go through the `value` trait."""
 
-    value = traitlets.Any("auto")
+    value = traitlets.TraitType("auto")
     _label = ""
 
     def _options(self) -> dict[str, str]:

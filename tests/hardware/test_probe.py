@@ -1,0 +1,144 @@
+"""The probe on this computer, and with torch's GPU runtime simulated."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nbtoolkit import hardware as hw
+from nbtoolkit.hardware import host, memory, probing, quantization, sensors, system, trials
+from nbtoolkit.hardware.system import Sighting, SystemGpu
+from nbtoolkit.units import GIB
+from tests.hardware.fakes import tree
+
+
+@pytest.fixture
+def two_cards(monkeypatch, tmp_path):
+    """Two AMD cards that a mask shows in reverse. `contexts` lists those on which torch was made to work."""
+    state = SimpleNamespace(contexts=[], reserved={}, tried=[], results={"fp32": "ok"})
+
+    def properties(device):
+        bus, arch = {"cuda:0": (9, "gfx1036"), "cuda:1": (3, "gfx1100:xnack-")}[device]
+        pci = {"pci_domain_id": 0, "pci_bus_id": bus, "pci_device_id": 0}
+        return SimpleNamespace(name=f"Card {bus}", gcnArchName=arch, total_memory=20 * GIB, **pci)
+
+    def reserved(device):
+        return state.reserved.get(device, 0)
+
+    calls = {
+        "is_available": lambda: True,
+        "init": lambda: None,
+        "device_count": lambda: 2,
+        "get_device_properties": properties,
+        "mem_get_info": lambda device: (state.contexts.append(device) or 10 * GIB, 20 * GIB),
+        "memory_reserved": reserved,
+        "max_memory_reserved": reserved,
+        "memory_allocated": lambda device: reserved(device) // 2,
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(torch.cuda, name, call)
+    sightings = [
+        Sighting(SystemGpu("amd", "gfx1100"), ("0000:03:00",), 20 * GIB, 17 * GIB, 88, 64),
+        Sighting(SystemGpu("amd", "gfx1036"), ("0000:09:00",), GIB // 2, GIB // 4),
+    ]
+    monkeypatch.setattr(torch.version, "hip", "7.2.0")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(system, "find_gpus", lambda: sightings)
+    monkeypatch.setattr(system, "amd_gpus", lambda: sightings)
+    monkeypatch.setattr(trials, "run_trials", lambda device, names, env: state.tried.append(env) or dict(state.results))
+    monkeypatch.setattr(quantization, "guard_bitsandbytes", lambda known_failure: None)
+    monkeypatch.setattr(probing, "_variables_at_start", None)
+    monkeypatch.setattr(memory, "_highest", {})
+    monkeypatch.setenv("NBTOOLKIT_CACHE", str(tmp_path))
+    return state
+
+
+def test_free_memory_comes_from_the_system_so_that_no_context_is_made(two_cards):
+    apu, card = hw.probe(trials=False).devices
+    assert (card.free_bytes, card.integrated) == (17 * GIB, False)
+    assert (apu.free_bytes, apu.integrated) == (10 * GIB, True)  # Its carve-out in sysfs is not its memory.
+    assert two_cards.contexts == ["cuda:0"] and not two_cards.tried
+
+
+def test_a_card_in_use_counts_torchs_cache_as_free(two_cards):
+    two_cards.reserved["cuda:1"] = 4 * GIB
+    card = hw.probe(trials=False).device("cuda:1")
+    assert (card.free_bytes, card.own_bytes) == (12 * GIB, 2 * GIB)
+    assert hw.read_memory("cuda:1") == hw.Reading(4 * GIB, 6 * GIB, 4 * GIB, 20 * GIB, 88, 64)
+
+
+def test_trials_run_once_and_again_when_a_version_changes(two_cards, monkeypatch):
+    assert hw.probe().device("cuda:1").trials == {"fp32": "ok"}
+    monkeypatch.setattr(trials, "_remembered", {})  # As in a new kernel.
+    assert hw.probe(trials=False).device("cuda:1").trials == hw.probe().device("cuda:1").trials == {"fp32": "ok"}
+    assert len(two_cards.tried) == 2
+    monkeypatch.setattr(torch.version, "hip", "7.14.0")
+    hw.probe()
+    assert len(two_cards.tried) == 4
+
+
+def test_the_doctor_repeats_a_failed_trial(two_cards):
+    two_cards.results = {"fp32": "timeout"}
+    assert hw.choose_device(hw.probe(), "auto").value == "cpu"
+    two_cards.results = {"fp32": "ok"}
+    assert hw.choose_device(hw.probe(), "auto").value == "cpu"
+    assert hw.choose_device(hw.doctor().machine, "auto").value == "cuda:1"
+
+
+def test_a_busy_card_is_neither_blamed_nor_cached(two_cards, tmp_path):
+    two_cards.results = {"fp32": "HIP out of memory. Tried to allocate 2 MiB"}
+    assert hw.probe().device("cuda:1").trials == {} and not list(tmp_path.rglob("*.json"))
+
+
+def test_a_variable_set_too_late_does_not_pass_for_a_fix(two_cards, monkeypatch):
+    monkeypatch.delenv("HSA_ENABLE_SDMA", raising=False)
+    hw.probe(trials=False)
+    monkeypatch.setenv("HSA_ENABLE_SDMA", "0")
+    assert any("HSA_ENABLE_SDMA changed" in finding.message and finding.restart for finding in hw.doctor())
+    assert two_cards.tried and all("HSA_ENABLE_SDMA" not in env for env in two_cards.tried)
+
+
+def test_apple_memory_is_the_smaller_of_the_gpus_share_and_what_is_free(monkeypatch):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10 * GIB)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2 * GIB)
+    monkeypatch.setattr(sensors, "memory_bytes", lambda: (16 * GIB, 5 * GIB))
+    monkeypatch.setattr(memory, "_highest", {})
+    assert hw.read_memory("mps") == hw.Reading(2 * GIB, 3 * GIB, 2 * GIB, 10 * GIB)
+
+
+def test_no_failure_raises(monkeypatch):
+    def fail(*args):
+        raise RuntimeError("HIP_VISIBLE_DEVICES contains more devices than ROCR_VISIBLE_DEVICES")
+
+    for owner, name in [(system, "find_gpus"), (host, "free_disk_bytes"), (torch.cuda, "is_available")]:
+        monkeypatch.setattr(owner, name, fail)
+    machine = hw.probe(trials=False)
+    assert set(machine.problems) == {"system GPUs", "disk", "GPU runtime"} and machine.cpu.total_bytes > 0
+    assert "more devices" in repr(hw.doctor(machine))
+
+
+def test_a_missing_torch_is_a_finding(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "torch cannot be imported" in hw.doctor()[0].message
+
+
+def test_a_saved_machine_holds_no_secrets(monkeypatch):
+    monkeypatch.setattr(probing, "_variables_at_start", None)
+    for name in ("HF_TOKEN", "CUDA_LICENSE_KEY", "HSA_SECRET"):
+        monkeypatch.setenv(name, "hunter2")
+    monkeypatch.setenv("HSA_ENABLE_SDMA", "0")
+    text = hw.probe(trials=False).save("machine.json").read_text()
+    assert "hunter2" not in text and json.loads(text)["env"]["HSA_ENABLE_SDMA"] == "0"
+
+
+def test_a_broken_bitsandbytes_is_hidden_from_peft(tmp_path):
+    tree(tmp_path, {"bitsandbytes/__init__.py": "raise OSError('libcudart.so.12: cannot open shared object file')"})
+    code = (
+        "import importlib.util; from nbtoolkit.hardware import guard_bitsandbytes as guard;"
+        "print(guard(), guard() == guard(), importlib.util.find_spec('bitsandbytes'))"
+    )
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert output == "OSError: libcudart.so.12: cannot open shared object file True None\n"

@@ -1,0 +1,103 @@
+import os
+import sys
+
+import psutil
+import pytest
+import torch
+
+from nbtoolkit.hardware import dtype_support, probe, quantization_support, trial_child, trials
+from tests.devices import DEVICES
+from tests.hardware.fakes import tree
+
+# A stand-in for the child, in which each trial does what its name says.
+CHILD = """
+import ctypes, os, sys, time
+print("a driver's chatter", flush=True)
+print('"ready"', flush=True)
+for name in sys.argv[2:]:
+    name = os.environ.get(name, name)
+    if name == "hang":
+        while True:
+            time.sleep(0.01)
+    if name == "segfault":
+        ctypes.string_at(0)
+    if name == "abort":
+        print("LLVM ERROR: Cannot select", file=sys.stderr, flush=True)
+        os._exit(3)
+    print('"spoilt"' if name == "spoil" else '"ok"', flush=True)
+    if name == "spoil":
+        break
+"""
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setattr(trials, "CHILD", (sys.executable, "-S", "-c", CHILD))
+    monkeypatch.setattr(trials, "TRIAL_SECONDS", 1.5)
+    before = psutil.Process().children()
+    yield
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_real_trials_pass_wherever_the_rules_say_so(device):
+    machine = probe(trials=False)
+    results = trials.run_trials(device, trials.trial_names(machine, device))
+    expected = [name for name in ("fp16", "bf16") if dtype_support(machine, device, name).level != "unavailable"]
+    expected += [name for name in ("nf4", "int8") if quantization_support(machine, device, name).level != "unavailable"]
+    assert {name: results.get(name) for name in ["fp32", *expected]} == dict.fromkeys(["fp32", *expected], "ok")
+
+
+def test_hangs_and_crashes_are_results_and_the_other_trials_still_run(stand_in):
+    assert trials.run_trials("cpu", ["fp32", "hang", "segfault", "abort", "spoil", "last"]) == {
+        "fp32": "ok",
+        "hang": "timeout",
+        "segfault": "crashed with SIGSEGV",
+        "abort": "crashed with exit status 3: LLVM ERROR: Cannot select",
+        "spoil": "spoilt",
+        "last": "ok",
+    }
+
+
+def test_nothing_is_tried_after_its_precondition_fails(stand_in):
+    assert list(trials.run_trials("cpu", ["fp32", "fp16"], env={"fp32": "segfault"})) == ["fp32"]
+    results = trials.run_trials("cpu", ["bitsandbytes", "nf4", "int8"], env={"bitsandbytes": "segfault"})
+    assert list(results.values()) == ["crashed with SIGSEGV"] * 3
+
+
+@pytest.mark.parametrize("code", ["raise SystemExit(1)", "import time; time.sleep(60)"])
+def test_a_child_that_never_starts_blames_no_card(monkeypatch, code):
+    monkeypatch.setattr(trials, "CHILD", (sys.executable, "-S", "-c", code))
+    monkeypatch.setattr(trials, "START_SECONDS", 0.3)
+    assert trials.run_trials("cpu", ["fp32"]) == {}
+
+
+def test_a_spoilt_or_read_only_cache_does_no_harm(stand_in, tmp_path, monkeypatch):
+    machine = probe(trials=False)
+    cpu = machine.device("cpu")
+    monkeypatch.setenv("NBTOOLKIT_CACHE", str(tmp_path))
+    results = trials.fresh_trials(machine, cpu)
+    monkeypatch.setattr(trials, "_remembered", {})
+    assert trials.cached_trials(machine, cpu) == results and results["fp32"] == "ok"
+    (file,) = tmp_path.rglob("*.json")
+    file.write_text('{"trials": [')
+    assert trials.cached_trials(machine, cpu) is None
+    monkeypatch.setenv("NBTOOLKIT_CACHE", str(file))  # A file, so nothing can be written under it.
+    assert trials.fresh_trials(machine, cpu) == trials.cached_trials(machine, cpu) == results
+
+
+def test_reinstalling_bitsandbytes_brings_new_trials(stand_in, tmp_path, monkeypatch):
+    machine = probe(trials=False)
+    monkeypatch.syspath_prepend(tree(tmp_path, {"bitsandbytes/__init__.py": ""}))
+    assert trials.fresh_trials(machine, machine.device("cpu")) == trials.cached_trials(machine, machine.device("cpu"))
+    os.utime(tmp_path / "bitsandbytes/__init__.py", (1, 1))
+    assert trials.cached_trials(machine, machine.device("cpu")) is None
+
+
+@pytest.mark.parametrize(
+    ("faulty", "said"),
+    [(lambda x: x * 1.1, "output"), (lambda x: x * torch.nan, "output"), (lambda x: 2 * x - x.detach(), "gradient")],
+)
+def test_a_wrong_answer_is_caught(faulty, said):
+    with pytest.raises(ArithmeticError, match=f"wrong answer: the {said}"):
+        trial_child.compare("cpu", torch.float32, [(8, 8)], faulty, lambda x: x, 0.01)
