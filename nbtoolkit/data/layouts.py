@@ -158,7 +158,9 @@ class Converter:
         self._note = note
         self._request = request
         self._layouts: dict[tuple[Any, ...], Layout] = {}
-        shapes = Counter(tuple(record) for record in map(_as_mapping, first) if record)
+        values = list(first)
+        named = [value for value in values if not isinstance(value, str | BadRecord)]
+        shapes = Counter(tuple(record) for record in map(_as_mapping, named or values) if record)
         self.columns = list(dict.fromkeys(str(key) for shape in shapes for key in shape))
         self.usual = self._usual_layout([[str(key) for key in shape] for shape, _ in shapes.most_common()])
 
@@ -178,7 +180,8 @@ class Converter:
 
     def row(self, value: object) -> dict[str, Any]:
         record = _as_mapping(value)
-        if record is None:
+        is_stray_text = isinstance(value, str) and self.usual and (self.usual.prompt or self.usual.conversation)
+        if record is None or is_stray_text:
             raise BadRecord(f"a record must be an object with named fields, but this is {shortened(repr(value))}")
         shape = tuple(record)
         if not all(type(key) is str for key in shape):

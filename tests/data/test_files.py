@@ -27,6 +27,7 @@ AS_SAVED = {
     "csv as xls": ("d.xls", CSV),
     "sep line": ("d.csv", "sep=;\n" + SEMICOLONS, "utf-8-sig"),
     "title": ("d.csv", "Tickets, March\nExported by support;;\n\n" + SEMICOLONS),
+    "title that could be a header": ("d.csv", f"Text\n\n{CSV}\x1a"),
     "blank rows": ("d.csv", "\n,\n" + CSV.replace("007\n", "007\n\n,\n  \n") + ",\n\n"),
     "header spelling": ("d.csv", CSV.replace("question,answer", " Question , ANSWER ")),
     "index column": ("d.csv", table([{"": i, **record} for i, record in enumerate(RECORDS)])),
@@ -60,6 +61,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(variant):
     ("encoding", "text"),
     [
         ("cp1252", "Der Preis für Größe M ist 5 €, señor"),
+        ("cp1252", "ÄÖÜ äöüß"),
         ("cp1250", "Zażółć gęślą jaźń"),
         ("cp1250", "Příliš žluťoučký kůň"),
         ("cp1251", "Где моя карта? Она до сих пор не пришла"),
@@ -90,6 +92,7 @@ BROKEN = {
     "array item": ("d.json", f'[\n {GOOD},\n {{"prompt": oops}},\n {GOOD}\n]', 3, "not valid JSON"),
     "cut array": ("d.json", f"[\n {GOOD},\n {GOOD}", 3, "ends before its closing"),
     "number": ("d.jsonl", f"{GOOD}\n7\n{GOOD}", 2, "must be an object"),
+    "bare text": ("d.jsonl", f'{GOOD}\n"oops"\n{GOOD}', 2, "must be an object"),
     "fields": ("d.jsonl", f'{GOOD}\n{{"x": 1}}\n{GOOD}', 2, "do not say what to train on"),
     "role": ("d.jsonl", f'{GOOD}\n{{"messages": [{{"role": "cat", "content": ""}}]}}\n{GOOD}', 2, "role 'cat'"),
     "half an emoji": ("d.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}\n{GOOD}', 2, "half a character"),
@@ -130,6 +133,7 @@ def test_a_broken_line_is_named_or_skipped_and_listed(case):
         ("d.yaml", "a: b\n  c: d", "line 2: not valid YAML"),
         ("d.yaml", "[" * 70 + "]" * 70, "nested deeper"),
         ("d.yaml", "[" * 100_000, "nest"),
+        ("d.yaml", "- q: a\n  a: b\n  q: c\n  a: d", "line 3: .*'q' is repeated"),
         ("d.yaml", "&a [*a]", "aliases expand"),
         ("d.yaml", "\n".join(["- &n0 [x]", *(f"- &n{i + 1} [*n{i}, *n{i}]" for i in range(50))]), "aliases expand"),
     ],
@@ -194,6 +198,7 @@ def test_instructlab_seed_examples():
     [
         ("d.txt", "one\r\ntwo\r\n\r\n", ["one", "two"]),
         ("d.txt", "one\nmore\n\n \ntwo", ["one\nmore", "two"]),
+        ("d.txt", "A story.\nQuestion, answer", ["A story.", "Question, answer"]),
         ("d.md", "# One\n\ntwo\n", ["# One\n\ntwo"]),
     ],
 )

@@ -96,7 +96,7 @@ def _code_page(sample: bytes) -> str:
         return "cp1252"
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}|(?:[\x80-\xff]{1,2}[@-~]){3,}", sample)))
     fits = {page: _fit(sample.decode(page, "replace"), alphabets) for page, alphabets in _ALPHABETS.items()}
-    if in_runs > high / 2:
+    if in_runs > high / 2 and fits["cp1252"] < 1:
         from charset_normalizer import from_bytes
 
         if match := from_bytes(sample, cp_isolation=_OTHER_SCRIPTS).best():

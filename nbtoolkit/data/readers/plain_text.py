@@ -19,7 +19,7 @@ def read_text(path: Path, reading: Reading) -> Iterator[Record]:
         # Excel saves "Unicode text" tables as .txt, and editors add the ending to anything.
         if re.match(r'\s*(\[\s*)?\{\s*"', "".join(head)):
             yield from read_json(path, reading)
-        elif any(has_header(line, reading) for line in head):
+        elif any(has_header(line, reading) for line in head if line is head[0] or "\t" in line):
             yield from read_delimited(path, reading)
         else:
             file.seek(0)

@@ -15,7 +15,7 @@ Line = tuple[int, Cells | BadRecord]
 
 
 def is_blank(cells: Cells | BadRecord) -> bool:
-    return not isinstance(cells, BadRecord) and not "".join(cells).strip()
+    return not isinstance(cells, BadRecord) and "".join(cells).strip() in ("", "\x1a")  # DOS ends a file with ^Z.
 
 
 def find_header(first: Sequence[Line], reading: Reading) -> tuple[tuple[bool, bool, float], int]:
@@ -28,10 +28,11 @@ def find_header(first: Sequence[Line], reading: Reading) -> tuple[tuple[bool, bo
     filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
     usual = Counter(reversed(filled)).most_common(1)[0][0]
     for (number, cells), count in zip(rows, filled, strict=True):
-        if count >= min(usual, 2) and reading.is_header(cells):
-            return (True, count > 1, regularity), number
-    if reading.is_header(rows[0][1]):
-        return (True, filled[0] > 1, regularity), rows[0][0]
+        if count > 1 and reading.is_header(cells):
+            return (True, True, regularity), number
+    for number, cells in rows if usual == 1 else rows[:1]:
+        if reading.is_header(cells):
+            return (True, False, regularity), number
     # A title has fewer cells than the rows below it. A header may lack one name, above the index that pandas writes.
     enough = max(usual - 1, min(usual, 2))
     number = next(number for (number, _), count in zip(rows, filled, strict=True) if count >= enough)

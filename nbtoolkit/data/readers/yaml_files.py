@@ -66,7 +66,12 @@ def _build(node: yaml.Node, built: dict[int, Any]) -> Any:
         return built[id(node)]
     if isinstance(node, yaml.SequenceNode):
         return built.setdefault(id(node), [_build(item, built) for item in node.value])
-    mapping = _Mapping((str(key.value), _build(value, built)) for key, value in node.value)
+    mapping = _Mapping()
+    for key, value in node.value:
+        name = str(_build(key, built))
+        if name in mapping:  # A forgotten dash joins two records, and the first would be lost.
+            raise yaml.MarkedYAMLError(problem=f"the key {name!r} is repeated", problem_mark=key.start_mark)
+        mapping[name] = _build(value, built)
     mapping.line = node.start_mark.line + 1
     merged = mapping.pop("<<", [])
     for defaults in merged if isinstance(merged, list) else [merged]:
