@@ -1,0 +1,4 @@
+"""The forward and backward pass over one optimiser step's rows, in plain PyTorch. One idea a file.
+
+`options` imports no torch and says which ideas apply to a model; `stepper` puts them to work.
+"""

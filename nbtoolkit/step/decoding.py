@@ -1,0 +1,131 @@
+"""Generating for many prompts at once: a packed prefill, then one token a row, dropping rows as they finish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nbtoolkit.data import Row
+from nbtoolkit.step.attention import Indices
+from nbtoolkit.step.batches import MicroBatch
+from nbtoolkit.step.head import Head
+from nbtoolkit.step.modules import autocast, causal_model, no_autocast
+from nbtoolkit.step.stepper import Stepper
+from nbtoolkit.step.tiled import Scoring
+
+_GROWTH = 32
+
+
+def decode(
+    stepper: Stepper,
+    prompts: Sequence[Sequence[int]],
+    pick: Callable[[Tensor], Tensor],
+    take: Callable[[int, int], bool],
+) -> None:
+    """`pick` turns logits into tokens; `take(row, token)` receives each token and says whether that row goes on."""
+    cache = _Cache(np.array([len(prompt) for prompt in prompts]), widen=stepper.options.widen)
+    # A prompt is packed like a training row whose one target follows its last token.
+    rows = [Row(np.array([*prompt, 0]), np.arange(len(prompt) + 1) == len(prompt)) for prompt in prompts]
+    batches = stepper.split(rows)
+    states = [
+        stepper.scored_states(batch, attend=cache.recording(batch, stepper.attention(batch))) for batch in batches
+    ]
+    hidden = torch.cat(states)[np.argsort([row for batch in batches for row in batch.rows])]
+    head = Head.of(causal_model(stepper.module))
+    live = np.arange(len(prompts))
+    while True:
+        with no_autocast(head.weight.device):
+            tokens = pick(head.finish(hidden.to(head.weight) @ head.weight.T)).cpu().numpy()
+        goes_on = np.array([take(int(row), int(token)) for row, token in zip(live, tokens, strict=True)])
+        if not goes_on.any():
+            return
+        kept = cache.keep(goes_on)
+        live = live[kept]
+        inputs = Indices(ids=tokens[kept, None], positions=cache.advance()[:, None])
+        with autocast(stepper.device, stepper.dtype):
+            hidden = stepper.backbone(
+                input_ids=inputs.on(stepper.device, "ids"),
+                position_ids=inputs.on(stepper.device, "positions"),
+                attend=cache.attend,
+                use_cache=False,
+            ).last_hidden_state[:, 0]
+
+
+class _Cache:
+    """Each layer's keys and values as (2, rows, key heads, positions, head size)."""
+
+    def __init__(self, lengths: np.ndarray, *, widen: bool) -> None:
+        self._lengths, self._widen = lengths, widen
+        self._layers: dict[int, Tensor] = {}
+        self._step = Indices()
+        self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
+
+    def recording(self, batch: MicroBatch, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Wrap a packed batch's attention so that it also fills the cache."""
+        lengths = self._lengths[batch.rows]
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        starts = np.repeat(np.cumsum([0, *batch.lengths[:-1]]), lengths)
+        where = Indices(
+            rows=np.repeat(batch.rows, lengths),
+            positions=positions,
+            tokens=np.where(positions < batch.prefix, positions, starts + positions),
+        )
+
+        def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            tokens = where.on(key.device, "tokens")
+            self._store(layer, where, key[tokens], value[tokens])
+            return attend(layer, query, key, value, scoring)
+
+        return record
+
+    def keep(self, wanted: np.ndarray) -> np.ndarray:
+        """Drop finished rows by moving the last live ones into their places; returns the new order."""
+        order = np.arange(wanted.sum())
+        holes = np.flatnonzero(~wanted[: len(order)])
+        order[holes] = len(order) + np.flatnonzero(wanted[len(order) :])
+        if len(order) < len(wanted):
+            for layer, stored in self._layers.items():
+                stored[:, holes] = stored[:, order[holes]]
+                self._layers[layer] = stored[:, : len(order)]
+        self._lengths = self._lengths[order]
+        return order
+
+    def advance(self) -> np.ndarray:
+        """Begin the next token of every row, and return its positions."""
+        positions, self._lengths = self._lengths, self._lengths + 1
+        self._step, self._masks = Indices(rows=np.arange(len(positions)), positions=positions), {}
+        return positions
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = self._store(layer, self._step, key, value)[:, :, :, : self._lengths.max()]
+        grouped = query.reshape(*keys.shape[:2], -1, keys.shape[-1]).to(keys.dtype)
+        visible = self._visible(query.device, scoring.window)
+        if scoring.softcap:
+            scores = (grouped @ keys.mT).float().mul_(scoring.scale / scoring.softcap).tanh_().mul_(scoring.softcap)
+            output = scores.masked_fill_(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
+        else:
+            output = functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scoring.scale)
+        return output.reshape(query.shape).to(query.dtype)
+
+    def _visible(self, device: torch.device, window: int | None) -> Tensor:
+        if (device, window) not in self._masks:
+            age = self._step.on(device, "positions")[:, None] - torch.arange(self._lengths.max(), device=device)
+            self._masks[device, window] = ((age >= 0) & (age < (window or torch.inf)))[:, None, None]
+        return self._masks[device, window]
+
+    def _store(self, layer: int, where: Indices, key: Tensor, value: Tensor) -> Tensor:
+        longest = int(self._lengths.max())
+        if layer not in self._layers:
+            shape = 2, len(self._lengths), key.shape[1], longest + _GROWTH // 2, key.shape[2]
+            self._layers[layer] = key.new_zeros(shape, dtype=torch.float32 if self._widen else key.dtype)
+        elif self._layers[layer].shape[3] < longest:
+            self._layers[layer] = functional.pad(self._layers[layer], (0, 0, 0, _GROWTH))
+        stored = self._layers[layer]
+        rows, positions = where.on(key.device, "rows"), where.on(key.device, "positions")
+        stored[0][rows, :, positions] = key.to(stored.dtype)
+        stored[1][rows, :, positions] = value.to(stored.dtype)
+        return stored

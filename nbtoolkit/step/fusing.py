@@ -1,0 +1,40 @@
+"""Putting the fused layers into a model for the length of a block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from nbtoolkit.step.gated import gated_forward
+from nbtoolkit.step.lora import FusedLinear
+from nbtoolkit.step.modules import causal_model, decoder_layers, swapped
+from nbtoolkit.step.norm import norm_forward
+from nbtoolkit.step.options import StepOptions
+
+
+@contextlib.contextmanager
+def fused(module: Any, options: StepOptions, dtype: torch.dtype) -> Iterator[None]:
+    config = causal_model(module).config.get_text_config()
+    with contextlib.ExitStack() as stack:
+        for layer, forward in _replacements(decoder_layers(module), config, options, dtype):
+            stack.enter_context(swapped(layer, "forward", forward))
+        yield
+
+
+def _replacements(parent: Any, config: Any, options: StepOptions, dtype: torch.dtype) -> Iterator[tuple[Any, Callable]]:
+    def linear(layer: Any) -> FusedLinear | None:
+        return FusedLinear.of(layer, dtype, widen=options.widen) if options.fused_lora else None
+
+    for child in parent.children():
+        if replacement := linear(child):
+            yield child, replacement
+        elif options.fused_layers and type(child).__name__.endswith("RMSNorm"):
+            yield child, norm_forward(child)
+        elif not hasattr(child, "base_layer"):
+            down = linear(child.down_proj) if options.fused_layers and hasattr(child, "down_proj") else None
+            if down and (forward := gated_forward(child, down, config)):
+                yield child, forward
+            yield from _replacements(child, config, options, dtype)

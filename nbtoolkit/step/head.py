@@ -1,0 +1,93 @@
+"""Cross-entropy through the frozen output head, without ever holding all the logits.
+
+The vocabulary is visited in blocks with a running softmax, and the gradient is gathered in the same pass, so the
+head's weights are read once. The target is kept out of the running sums, which avoids subtracting nearly equal
+numbers when the model is sure. The stored gradient is unnormalised fp32: the loss scale and the token count reach
+it in the backward pass, before it is rounded to 16 bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nbtoolkit.step.modules import no_autocast
+from nbtoolkit.step.options import WIDEST_BLOCK, head_block_width
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor
+    scale: float
+    softcap: float | None
+
+    @classmethod
+    def of(cls, model: Any) -> Head:
+        config = model.config
+        scale = 1 / config.logits_scaling if config.model_type == "granite" else 1.0
+        softcap = config.final_logit_softcapping if config.model_type in ("gemma2", "gemma3_text") else None
+        return cls(model.get_output_embeddings().weight, scale, softcap)
+
+    def finish(self, products: Tensor) -> Tensor:
+        """Logits in fp32 from the raw products, which may be overwritten."""
+        logits = products.float()
+        if self.softcap:
+            return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, logits: Tensor) -> Tensor:
+        """The softcap's derivative at these logits."""
+        return (logits / self.softcap).square_().neg_().add_(1) if self.softcap else torch.ones_like(logits)
+
+
+def blockwise_loss(hidden: Tensor, targets: Tensor, head: Head, *, widen: bool) -> Tensor:
+    """The summed loss of `targets` (tokens,) given `hidden` (tokens, width)."""
+    work = torch.float32 if widen else head.weight.dtype
+    return _BlockwiseLoss.apply(hidden, targets, head, work)
+
+
+def trl_loss(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """The same by trl's fused head, which is a Triton kernel on the GPUs that have Triton."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    arguments = hidden.to(head.weight.dtype), head.weight, None, targets, 1.0, WIDEST_BLOCK, head.softcap, head.scale
+    return -ChunkedLogProbFunction.apply(*arguments, ("log_probs",))[0].sum()
+
+
+class _BlockwiseLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head, work: torch.dtype) -> Tensor:
+        ctx.dtype = hidden.dtype
+        hidden, targets = hidden.to(work), targets[:, None]
+        wants_gradient = ctx.needs_input_grad[0]
+        target_logit, total = hidden.new_zeros((2, len(hidden), 1), dtype=torch.float32)
+        highest = torch.full_like(total, torch.finfo(torch.float32).min)
+        mixture = torch.zeros_like(hidden, dtype=torch.float32)  # The other tokens' weights, by their probability.
+        width = head_block_width(len(hidden), on_cpu=hidden.is_cpu)
+        with no_autocast(hidden.device):
+            for start in range(0, len(head.weight), width):
+                weight = head.weight[start : start + width].to(work)
+                logits = head.finish(hidden @ weight.T)
+                slope = head.slope(logits) if head.softcap and wants_gradient else None
+                column = (targets - start).clamp_(0, len(weight) - 1)
+                is_here, found = column == targets - start, logits.gather(1, column)
+                target_logit = torch.where(is_here, found, target_logit)
+                logits.scatter_(1, column, found.masked_fill(is_here, -torch.inf))
+                earlier, highest = highest, torch.maximum(highest, logits.amax(1, keepdim=True))
+                shrink, odds = (earlier - highest).exp_(), logits.sub_(highest).exp_()
+                total = total * shrink + odds.sum(1, keepdim=True)
+                if wants_gradient:
+                    mixture.mul_(shrink).add_((odds if slope is None else odds.mul_(slope)).to(work) @ weight)
+            margin = highest + total.log() - target_logit
+            if wants_gradient:
+                away = mixture.div_(total).sub_(head.weight[targets[:, 0]] * head.slope(target_logit))
+                ctx.save_for_backward(away.mul_(margin.sigmoid() * head.scale))
+            return functional.softplus(margin).sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (ctx.saved_tensors[0] * grad).to(ctx.dtype), None, None, None

@@ -1,0 +1,33 @@
+"""Keeping freed memory in the process while training on a CPU.
+
+glibc hands a micro-batch's activations back to the system after each backward pass, and the next forward pass pays a
+page fault for every page of them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+
+from nbtoolkit.units import MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_FROM_HEAP = 32 * MIB
+
+
+@contextlib.contextmanager
+def retained_heap() -> Iterator[None]:
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # The settings cannot be read back. These are the ones that glibc reaches by itself once large blocks are freed.
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+        libc.malloc_trim(0)

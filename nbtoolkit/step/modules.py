@@ -1,0 +1,48 @@
+"""Finding one's way around a model, and changing it for a while."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def causal_model(module: Any) -> Any:
+    """The transformers model, whether or not peft wraps it."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def decoder_layers(module: Any) -> nn.ModuleList:
+    """The repeated blocks of the language model: its heaviest list of modules."""
+    model = causal_model(module)
+    decoder = model.get_decoder() if model.config.get_text_config() is not model.config else model
+    lists = [child for child in decoder.modules() if isinstance(child, nn.ModuleList)]
+    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    if dtype == torch.float32:
+        return no_autocast(device)
+    return torch.autocast(device.type, dtype=dtype)
+
+
+def no_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, enabled=False)
+
+
+@contextlib.contextmanager
+def swapped(target: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute on this one instance, and afterwards leave the instance exactly as it was."""
+    own = vars(target)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)

@@ -1,0 +1,124 @@
+"""Which parts of the fast step apply to a model on a backend, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# A model type belongs here only with a parity test: packing leaks between rows on recurrent, convolutional and ALiBi
+# models, and a family may scale its logits in a way of its own.
+FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma2", "gemma3", "gemma3_text", "phi3", "gpt2")
+
+# Each row attends to its own copy of the prefix's keys and values. The copies stay within this many token budgets.
+PREFIX_COPIES = 2
+WIDEST_BLOCK = 8192
+
+Kernel = Literal["matmul", "sdpa", "varlen"]
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """The defaults are the stock step: padded micro-batches through the model's own forward."""
+
+    attention: Kernel | None = None
+    """Pack rows without padding and attend within each by this kernel."""
+    shared_prefix: bool = False
+    head: Literal["blocks", "trl"] | None = None
+    fused_lora: bool = False
+    fused_layers: bool = False
+    """RMS norms and the gated MLP, which need a known family."""
+    widen: bool = False
+    """Multiply in fp32 what is stored in 16 bits, for CPUs that only emulate that dtype."""
+    align: int = 1
+    """Round token counts up to a multiple of this: oneDNN compiles and keeps a kernel for every 16-bit shape."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What the choice needs to know about the hardware."""
+
+    is_cpu: bool
+    dtype: str
+    native_dtype: bool
+    attention: str
+    attention_is_explicit: bool
+    efficient_sdpa: bool
+    triton: bool
+
+
+def choose_options(config: Any, backend: Backend, *, lora_dropout: float, longest_row: int) -> tuple[StepOptions, str]:
+    text = config.get_text_config()
+    known = config.model_type in FAST_FAMILIES
+    half_on_cpu = backend.is_cpu and backend.dtype != "fp32"
+    dropout = lora_dropout > 0 or bool(_dropouts(text, ("dropout", "pdrop")))
+    obstacle = _packing_obstacle(text, longest_row) if known else None
+    options = StepOptions(
+        attention=_kernel(text, backend) if known and not obstacle else None,
+        shared_prefix=known and not obstacle and not dropout,
+        head=None if not known else "trl" if backend.triton else "blocks",
+        fused_lora=lora_dropout == 0,
+        fused_layers=known,
+        widen=half_on_cpu and not backend.native_dtype,
+        align=16 if half_on_cpu and backend.native_dtype else 1,
+    )
+    parts = {
+        f"packed rows with {options.attention} attention": options.attention,
+        "a shared prefix computed once": options.shared_prefix,
+        "the output head on answer tokens only": options.head,
+        "fused LoRA layers": options.fused_lora,
+    }
+    sentences = [f"Uses {', '.join(name for name, used in parts.items() if used)}."] if any(parts.values()) else []
+    if not known:
+        sentences.append(f"{config.model_type} has no parity test, so it keeps stock padded rows and the stock head.")
+    elif obstacle:
+        sentences.append(f"Rows are padded on the stock path, because {obstacle}.")
+    elif dropout:
+        sentences.append("Dropout differs from row to row, so each row takes the stock path through its prefix.")
+    if lora_dropout:
+        sentences.append("lora_dropout needs the stock LoRA layers.")
+    return options, " ".join(sentences)
+
+
+def head_block_width(targets: int, *, on_cpu: bool) -> int:
+    """Vocabulary entries scored at once: on a CPU the logits should stay in cache, on a GPU the blocks be few."""
+    return max(512, min(WIDEST_BLOCK, (2**19 if on_cpu else 2**25) // targets // 256 * 256))
+
+
+def rope_limit(text: Any) -> int | None:
+    """The length past which the rotary frequencies depend on the longest row in the batch."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    for entry in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        if entry.get("rope_type") in ("dynamic", "longrope"):
+            return int(entry.get("original_max_position_embeddings") or text.max_position_embeddings)
+    return None
+
+
+def _dropouts(text: Any, endings: tuple[str, ...]) -> list[float]:
+    values = vars(text).items()
+    return [rate for name, rate in values if name.endswith(endings) and not name.startswith("summary") and rate]
+
+
+def _has_attention_dropout(text: Any) -> bool:
+    return bool(_dropouts(text, ("attention_dropout", "attn_pdrop")))
+
+
+def _packing_obstacle(text: Any, longest_row: int) -> str | None:
+    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+        return "this model attends in both directions"
+    if longest_row > (rope_limit(text) or longest_row):
+        return "its rotary frequencies change with the length of the batch"
+    if _has_attention_dropout(text) and getattr(text, "attn_logit_softcapping", None):
+        return "no packed kernel has both attention dropout and a softcap"
+    return None
+
+
+def _kernel(text: Any, backend: Backend) -> Kernel:
+    if backend.attention == "flash_attention_2":
+        return "varlen"
+    if _has_attention_dropout(text):
+        return "sdpa"
+    if backend.attention == "eager":
+        return "matmul"
+    # SDPA's backward is slow in 16 bits on a CPU, and keeps quadratic matrices on cards without an efficient kernel.
+    sdpa_is_better = backend.dtype == "fp32" if backend.is_cpu else backend.efficient_sdpa
+    return "sdpa" if sdpa_is_better or backend.attention_is_explicit else "matmul"

@@ -1,0 +1,111 @@
+"""Running a model over rows, micro-batch by micro-batch, with the chosen options."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from nbtoolkit.data import Row
+from nbtoolkit.step import batches
+from nbtoolkit.step.attention import GroupedAttention, Indices, routed_attention
+from nbtoolkit.step.batches import MicroBatch
+from nbtoolkit.step.fusing import fused
+from nbtoolkit.step.head import Head, blockwise_loss, trl_loss
+from nbtoolkit.step.modules import autocast, causal_model, decoder_layers, swapped
+from nbtoolkit.step.options import StepOptions
+from nbtoolkit.step.varlen import VarlenAttention
+
+
+@dataclass
+class Stepper:
+    """`micro_batch_tokens` and `checkpointing` may change between steps; the result does not depend on them."""
+
+    module: Any
+    options: StepOptions
+    device: torch.device
+    dtype: torch.dtype
+    micro_batch_tokens: int
+    checkpointing: bool = False
+    offloaded: bool = False
+
+    @property
+    def backbone(self) -> Any:
+        """A known family's model without its output head."""
+        base = causal_model(self.module).base_model
+        return getattr(base, "language_model", base)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """The other methods work inside this block. After it the model is stock again, whatever happened."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(fused(self.module, self.options, self.dtype))
+            if self.options.attention:
+                stack.enter_context(routed_attention(self.backbone))
+            for layer in decoder_layers(self.module):
+                stack.enter_context(swapped(layer, "forward", functools.partial(self._run_layer, layer.forward)))
+            yield
+
+    def split(self, rows: Sequence[Row]) -> list[MicroBatch]:
+        if not self.options.attention:
+            return batches.padded(rows, self.micro_batch_tokens)
+        share_prefix = self.options.shared_prefix
+        return batches.packed(rows, self.micro_batch_tokens, share_prefix=share_prefix, align=self.options.align)
+
+    def shrink(self, rows: Sequence[Row]) -> bool:
+        """Halve the micro-batches that these rows make. False if each row is already alone."""
+        shared = [batch.input_ids.size for batch in self.split(rows) if len(batch.rows) > 1] if rows else []
+        if shared:
+            self.micro_batch_tokens = max(1, min(self.micro_batch_tokens, max(shared)) // 2)
+        return bool(shared)
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        """The summed loss of the batch's targets, left on the device so that the host need not wait for it."""
+        scored = Indices(predictors=batch.predictors, targets=batch.targets)
+        if self.options.head is None:
+            with autocast(self.device, self.dtype):
+                logits = self.module(**self._inputs(batch, None)).logits.flatten(0, 1)
+            labels = torch.full((len(logits),), -100, device=logits.device)
+            labels[scored.on(logits.device, "predictors")] = scored.on(logits.device, "targets")
+            return functional.cross_entropy(logits.float(), labels, reduction="sum").to(self.device)
+        head = Head.of(causal_model(self.module))
+        hidden, targets = self.scored_states(batch).to(head.weight.device), scored.on(head.weight.device, "targets")
+        if self.options.head == "trl":
+            return trl_loss(hidden, targets, head).to(self.device)
+        return blockwise_loss(hidden, targets, head, widen=self.options.widen).to(self.device)
+
+    def scored_states(self, batch: MicroBatch, *, attend: Callable[..., Tensor] | None = None) -> Tensor:
+        """The final hidden states at the batch's predictors."""
+        with autocast(self.device, self.dtype):
+            hidden = self.backbone(**self._inputs(batch, attend)).last_hidden_state.flatten(0, 1)
+        return hidden.index_select(0, Indices(at=batch.predictors).on(hidden.device, "at"))
+
+    def attention(self, batch: MicroBatch) -> Callable[..., Tensor]:
+        return VarlenAttention(batch) if self.options.attention == "varlen" else GroupedAttention(batch, self.options)
+
+    def _inputs(self, batch: MicroBatch, attend: Callable[..., Tensor] | None) -> dict[str, Any]:
+        arrays = Indices(input_ids=batch.input_ids, position_ids=batch.position_ids)
+        inputs = {"input_ids": arrays.on(self.device, "input_ids"), "use_cache": False}
+        if not self.options.attention:
+            return inputs | {"attention_mask": torch.ones_like(arrays.on(self.device, "input_ids"))}
+        return inputs | {
+            "position_ids": arrays.on(self.device, "position_ids"),
+            "attend": attend or self.attention(batch),
+        }
+
+    def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (torch.is_grad_enabled() and (self.checkpointing or self.offloaded)):
+            return forward(*args, **kwargs)
+        if not self.offloaded:
+            return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+        # Only the reentrant form builds no graph at first; a graph would keep each layer's weights on the device.
+        hidden, *rest = args
+        hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
+        return checkpoint(lambda hidden: forward(hidden, *rest, **kwargs), hidden, use_reentrant=True)
