@@ -1,0 +1,7 @@
+"""From a Recipe to a Plan: every "auto" resolved for one Machine, with a memory estimate. No weights are read."""
+
+from nbtoolkit.planning.memory import Memory
+from nbtoolkit.planning.plans import Plan
+from nbtoolkit.planning.resolving import Occupancy, make_plan
+
+__all__ = ["Memory", "Occupancy", "Plan", "make_plan"]

@@ -1,0 +1,192 @@
+"""The sizes in a model's real module tree, built on the meta device so that nothing is allocated."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from nbtoolkit.errors import ToolkitError
+
+_known: dict[str, Anatomy] = {}
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    inputs: int
+    outputs: int
+    in_attention: bool
+    source: tuple[str, int, bool]
+    """Equal for the linear layers that read the same tensor."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Parameter counts. bitsandbytes leaves all but plain linear layers alone, the experts' 3-D weights included."""
+
+    quantizable: int
+    other: int
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    weights: Weights
+    linears: tuple[Linear, ...]
+    norm_width: int
+    """The summed widths of the tensors that are normalised."""
+    mlp_width: int
+    is_gated: bool
+    expert_width: int
+    """What a token's chosen experts keep for the backward pass."""
+    state_width: int
+    """The recurrent state that a state-space layer keeps for each token."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: tuple[Layer, ...]
+    outside: Weights
+    outside_names: tuple[str, ...]
+    """Every module and tensor beside the layers, as a device map names them."""
+    module_names: tuple[str, ...]
+    largest_linear: int
+    largest_tensor: int
+    hidden: int
+    vocabulary: int
+    heads: int
+    key_heads: int
+    head_size: int
+    activation_tensors: int
+    """How many tensors of the MLP's width its activation function keeps."""
+    supports_sdpa: bool
+    supports_flash: bool
+
+    @property
+    def parameters(self) -> int:
+        return sum(part.quantizable + part.other for part in (self.outside, *(layer.weights for layer in self.layers)))
+
+
+def anatomy_of(config: Any, *, trust_remote_code: bool = False) -> Anatomy:
+    key = config.to_json_string(use_diff=False)
+    if key not in _known:
+        _known[key] = _measure(_skeleton(config, trust_remote_code))
+    return _known[key]
+
+
+def _skeleton(config: Any, trust_remote_code: bool) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+    except Exception as error:
+        raise ToolkitError(
+            f"transformers cannot build {config.name_or_path} from its config: {error} "
+            "Check config.json, and install what the message asks for."
+        ) from error
+
+
+def _measure(model: Any) -> Anatomy:
+    from nbtoolkit.step.modules import decoder_layers
+
+    text = model.config.get_text_config()
+    names = {module: name for name, module in model.named_modules()}
+    stack = decoder_layers(model)
+    embedding = model.get_input_embeddings().weight
+    hidden = getattr(text, "hidden_size", embedding.shape[1])
+    heads = _largest(getattr(text, "num_attention_heads", 0))
+    key_heads = _largest(getattr(text, "num_key_value_heads", None) or heads)
+    head_size = _largest(getattr(text, "head_dim", None) or hidden // max(heads, 1))
+    layers = tuple(_layer(layer, names, text, hidden, (heads, key_heads, head_size)) for layer in stack)
+    whole = _weights(model, skip=model.get_output_embeddings())
+    activation = getattr(text, "activation_function", None) or getattr(text, "hidden_act", None)
+    return Anatomy(
+        layers=layers,
+        outside=Weights(
+            whole.quantizable - sum(layer.weights.quantizable for layer in layers),
+            whole.other - sum(layer.weights.other for layer in layers),
+        ),
+        outside_names=_beside(model, names[stack]),
+        module_names=tuple(names.values()),
+        largest_linear=max((item.inputs * item.outputs for layer in layers for item in layer.linears), default=0),
+        largest_tensor=max(weight.numel() for weight in model.parameters()),
+        hidden=hidden,
+        vocabulary=len(embedding),
+        heads=heads,
+        key_heads=key_heads,
+        head_size=head_size,
+        activation_tensors=4 if activation in ("gelu_new", "gelu_fast") else 1,  # These are written out in Python.
+        supports_sdpa=bool(model._supports_sdpa) and not getattr(text, "attn_logit_softcapping", None),
+        supports_flash=bool(getattr(model, "_supports_flash_attn", False)),
+    )
+
+
+def _largest(value: int | list[int] | None) -> int:
+    return max(value) if isinstance(value, list | tuple) else value or 0
+
+
+def _weights(module: Any, *, skip: Any = None) -> Weights:
+    plain = [child for child in module.modules() if type(child).__name__ in ("Linear", "Conv1D") and child is not skip]
+    quantizable = sum(child.weight.numel() for child in plain)
+    return Weights(quantizable, sum(weight.numel() for weight in module.parameters()) - quantizable)
+
+
+def _layer(layer: Any, names: dict[Any, str], text: Any, hidden: int, attention: tuple[int, int, int]) -> Layer:
+    from torch import nn
+
+    heads, key_heads, head_size = attention
+    linears: list[Linear] = []
+    norm_width = 0
+    for parent in layer.modules():
+        found = [
+            child for child in parent.children() if isinstance(child, nn.Linear) or type(child).__name__ == "Conv1D"
+        ]
+        for child in found:
+            outputs, inputs = child.weight.shape if isinstance(child, nn.Linear) else child.weight.shape[::-1]
+            local = names[child].removeprefix(names[layer]) + type(parent).__name__.lower()
+            in_attention = any(word in local for word in ("attn", "attention", "mixer", "conv."))
+            linears.append(
+                Linear(names[child], inputs, outputs, in_attention, (names[parent], inputs, child is found[-1]))
+            )
+        if "Norm" in type(parent).__name__:
+            width = next((weight.numel() for weight in parent.parameters()), hidden)
+            for_each_head = {"q_": heads, "k_": key_heads}.get(names[parent].rpartition(".")[2][:2], 1)
+            norm_width += width * (for_each_head if width == head_size else 1)
+    dense = [item for item in linears if not item.in_attention and ".experts." not in item.name]
+    mlp_width = max((item.inputs for item in dense if item.outputs == hidden), default=0)
+    stacked = [weight for name, weight in layer.named_parameters() if weight.ndim == 3 and "expert" in name]
+    chosen = _largest(getattr(text, "num_experts_per_tok", None) or 2)
+    return Layer(
+        name=names[layer],
+        weights=_weights(layer),
+        linears=tuple(linears),
+        norm_width=norm_width,
+        mlp_width=mlp_width,
+        is_gated=sum(item.outputs for item in dense if item.inputs == hidden)
+        >= 2 * mlp_width + hidden * (mlp_width == hidden),
+        expert_width=chosen * sum(sum(weight.shape[1:]) for weight in stacked),
+        state_width=_state_width(layer, text),
+    )
+
+
+def _state_width(layer: Any, text: Any) -> int:
+    decay = next((weight for name, weight in layer.named_parameters() if name.endswith("A_log")), None)
+    if decay is None:
+        return 0
+    # With one decay a head the scan runs in chunks, and a token keeps a row of each head's chunk matrix.
+    return int(decay.numel() * (1 if decay.ndim > 1 else getattr(text, "chunk_size", 256)))
+
+
+def _beside(model: Any, stack_name: str) -> tuple[str, ...]:
+    found: list[str] = []
+    module, prefix = model, ""
+    for step in stack_name.split("."):
+        own = [*module.named_children(), *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        found += [prefix + name for name, _ in own if name != step]
+        module, prefix = getattr(module, step), f"{prefix}{step}."
+    return tuple(found)

@@ -1,0 +1,197 @@
+"""The memory that a training step needs, counted from a model's anatomy. docs/memory.md explains each part."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbtoolkit.planning.anatomy import Anatomy, Layer, Weights
+from nbtoolkit.planning.workload import Workload
+from nbtoolkit.step.options import PREFIX_COPIES, StepOptions, head_block_width
+from nbtoolkit.units import MIB
+
+# Bytes a weight. 4 bits, one 8-bit scale for 64 weights, and one fp32 scale for 256 of those.
+_QUANTIZED_BYTES = {"nf4": 0.5 + 1 / 64 + 4 / 64 / 256, "fp4": 0.5 + 1 / 64 + 4 / 64 / 256, "int8": 1.002}
+# An adapter's weight, its gradient and AdamW's two moments, all fp32.
+_TRAINED_BYTES = 16
+# Padding when rows of similar length attend side by side.
+_GROUP_PADDING = 1.1
+# The share of short-lived memory that an allocator holds beyond what is in use.
+_HEAP_WASTE, _GPU_WASTE = 0.25, 0.25
+# The GPU's kernels and library workspaces, which load at first use.
+_DRIVER_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on the training device, or summed over the devices of a split model."""
+
+    weights_bytes: int
+    adapter_bytes: int
+    """The adapter with its gradients and optimiser state."""
+    activation_bytes: int
+    loss_bytes: int
+    runtime_bytes: int
+    """On a CPU: Python, the libraries and the heap's waste."""
+    headroom_bytes: int
+    """On a GPU: what the allocator and the driver hold on top of `peak_bytes`."""
+    loading_bytes: int
+    host_bytes: int
+    """The RAM that offloaded layers need."""
+    download_bytes: int = 0
+    available_bytes: int = 0
+
+    @property
+    def peak_bytes(self) -> int:
+        """The prediction of `Run.peak_bytes`: allocated tensors on a GPU, the whole process on a CPU."""
+        return self.weights_bytes + self.adapter_bytes + self.activation_bytes + self.loss_bytes + self.runtime_bytes
+
+    @property
+    def required_bytes(self) -> int:
+        return max(self.peak_bytes, self.loading_bytes) + self.headroom_bytes
+
+    @property
+    def shortfall_bytes(self) -> int:
+        return self.required_bytes - self.available_bytes
+
+    def parts(self) -> dict[str, int]:
+        named = {
+            "Weights": self.weights_bytes,
+            "Adapter and optimiser": self.adapter_bytes,
+            "Activations": self.activation_bytes,
+            "Loss": self.loss_bytes,
+            "Runtime": self.runtime_bytes,
+            "Headroom": self.headroom_bytes,
+        }
+        return {name: size for name, size in named.items() if size}
+
+    def __add__(self, other: Memory) -> Memory:
+        return Memory(*map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The settings that bear on memory."""
+
+    options: StepOptions
+    dtype: str
+    on_cpu: bool
+    quadratic_attention: bool
+    """Whether the stock attention keeps its matrices."""
+    targets: frozenset[str]
+    rank: int
+    dropout: bool
+    process_bytes: int
+    quantization: str = "none"
+    micro_batch_tokens: int = 1
+    checkpointing: bool = False
+    offload: bool = False
+
+    @property
+    def size(self) -> int:
+        return 4 if self.dtype == "fp32" else 2
+
+    @property
+    def work_size(self) -> int:
+        return 4 if self.options.widen else self.size
+
+
+def weight_bytes(weights: Weights, setup: Setup) -> float:
+    return weights.other * setup.size + weights.quantizable * _QUANTIZED_BYTES.get(setup.quantization, setup.size)
+
+
+def estimate(
+    anatomy: Anatomy, work: Workload, setup: Setup, layers: Sequence[Layer], *, has_head: bool = True
+) -> Memory:
+    """The memory of the device that holds these layers and, with `has_head`, everything beside them."""
+    tokens = _micro_batch_tokens(work, setup)
+    stored = [weight_bytes(layer.weights, setup) for layer in layers] or [0.0]
+    # An offloaded layer arrives while the one before it is being freed.
+    weights = (2 * max(stored) if setup.offload else sum(stored)) + has_head * weight_bytes(anatomy.outside, setup)
+    host = sum(stored) if setup.offload else 0
+    if setup.on_cpu:
+        weights, host = weights + host, 0
+    trained = setup.rank * sum(
+        item.inputs + item.outputs for layer in layers for item in layer.linears if item.name in setup.targets
+    )
+
+    kept = [tokens * kept_bytes(anatomy, layer, work, setup) for layer in layers] or [0.0]
+    scratch = _scratch_bytes(anatomy, tokens, setup)
+    activations = sum(kept)
+    if setup.checkpointing:
+        activations, scratch = len(layers) * tokens * anatomy.hidden * setup.size, scratch + max(kept)
+    # The loss is over before any layer's backward pass begins, so only the larger of the two counts.
+    loss = has_head * _loss_bytes(anatomy, tokens, work, setup)
+    activations += max(0, scratch - loss)
+
+    short_lived = activations + loss
+    runtime = setup.process_bytes + _HEAP_WASTE * short_lived if setup.on_cpu else 0
+    headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
+    loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
+    return Memory(*map(int, (weights, trained * _TRAINED_BYTES, activations, loss, runtime, headroom, loading, host)))
+
+
+def kept_bytes(anatomy: Anatomy, layer: Layer, work: Workload, setup: Setup) -> float:
+    """What one layer keeps of one token for the backward pass."""
+    options, size = setup.options, setup.size
+    fused_mlp = options.fused_layers and options.fused_lora and layer.is_gated and anatomy.activation_tensors == 1
+    adapted = [item for item in layer.linears if item.name in setup.targets]
+    if options.fused_lora:
+        inputs = sum(width for _, width, _ in {item.source for item in layer.linears}) - fused_mlp * layer.mlp_width
+    elif size == 4 and not setup.dropout:
+        inputs = sum(width for _, width, _ in {item.source for item in adapted})
+    else:  # Each adapter keeps a copy of its own, cast or dropped out.
+        inputs = sum(item.inputs for item in adapted)
+    masks = setup.dropout * sum(item.inputs for item in adapted) * (4 if setup.on_cpu else 1)
+    mlp = layer.mlp_width * (anatomy.activation_tensors + (1 if fused_mlp else 2 * layer.is_gated))
+    norms = layer.norm_width * (size if options.fused_layers else 4)
+    middles = setup.rank * len(adapted) * setup.work_size
+    recurrence = layer.state_width * 4 * 5
+    return (
+        (inputs + mlp + layer.expert_width) * size
+        + masks
+        + norms
+        + middles
+        + recurrence
+        + _attention_bytes(anatomy, work, setup)
+    )
+
+
+def _attention_bytes(anatomy: Anatomy, work: Workload, setup: Setup) -> float:
+    queries, keys = anatomy.heads * anatomy.head_size, anatomy.key_heads * anatomy.head_size
+    kernel = setup.options.attention
+    if kernel is None:
+        matrices = setup.quadratic_attention * anatomy.heads * work.longest_row * (4 if setup.size == 4 else 6)
+        return (2 * queries + 2 * (queries if setup.quadratic_attention else keys)) * setup.size + matrices
+    if kernel == "sdpa" and not setup.on_cpu:
+        keys = queries
+    own_share = 1 - work.prefix * work.batch_size / work.step_tokens
+    copies = min(1 / own_share, 1 + PREFIX_COPIES) if setup.options.shared_prefix else 1
+    return (queries * (1 if kernel == "matmul" else 2) + 2 * keys * copies) * setup.work_size * _GROUP_PADDING
+
+
+def _micro_batch_tokens(work: Workload, setup: Setup) -> int:
+    budget, longest = setup.micro_batch_tokens, work.longest_row
+    if setup.options.attention is None:
+        return max(longest, min(budget, work.batch_size * longest))
+    return max(
+        longest, min(budget, work.step_tokens - setup.options.shared_prefix * work.prefix * (work.batch_size - 1))
+    )
+
+
+def _scratch_bytes(anatomy: Anatomy, tokens: int, setup: Setup) -> float:
+    """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""
+    widest = max(max(layer.mlp_width, layer.expert_width // 2) for layer in anatomy.layers)
+    gradients = (3 * widest + 4 * anatomy.hidden) * (setup.work_size if setup.options.fused_lora else 4)
+    unpacked = (setup.quantization != "none") * setup.size + setup.options.widen * 4
+    return tokens * gradients + anatomy.largest_linear * unpacked
+
+
+def _loss_bytes(anatomy: Anatomy, tokens: int, work: Workload, setup: Setup) -> float:
+    final_states = tokens * anatomy.hidden * (4 + setup.size)
+    if setup.options.head is None:  # The log-softmax, its gradient and the logits' gradient, each fp32.
+        return final_states + tokens * anatomy.vocabulary * 12
+    targets = max(1, int(tokens * work.target_share))
+    block = min(anatomy.vocabulary, head_block_width(targets, on_cpu=setup.on_cpu))
+    return final_states + targets * (3 * 4 * block + 4 * 4 * anatomy.hidden)

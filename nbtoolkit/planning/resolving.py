@@ -1,0 +1,253 @@
+"""Resolving a Recipe for a Machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbtoolkit import hardware, hub
+from nbtoolkit.data import Data, Tokenized, has_fallback_template, load_tokenizer, tokenize
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Listener, ignore
+from nbtoolkit.hardware import Machine
+from nbtoolkit.planning.anatomy import Anatomy, anatomy_of
+from nbtoolkit.planning.fitting import Candidate, Room, fit
+from nbtoolkit.planning.memory import Setup, estimate
+from nbtoolkit.planning.plans import Blueprint, Plan
+from nbtoolkit.planning.reasons import ASKED, fitting_reasons, verdict
+from nbtoolkit.planning.targets import choose_targets
+from nbtoolkit.planning.workload import Workload
+from nbtoolkit.recipe import QUANTIZATIONS, Recipe
+from nbtoolkit.step.options import Backend, StepOptions, choose_options
+from nbtoolkit.units import MIB, format_bytes, parse_bytes
+
+ASSUMED_LENGTH = 1024
+# A process that has imported the whole stack and run torch's kernels once. GPU builds of torch are larger.
+STACK_BYTES = {"cpu": 600 * MIB, "gpu": 1000 * MIB}
+
+
+@dataclass(frozen=True)
+class Occupancy:
+    """What the planning process itself holds on this computer."""
+
+    reusable: dict[str, int] = field(default_factory=dict)
+    """By device: memory that is in use now, but would be there for this run."""
+    process_bytes: int = 0
+    """The RAM that it would hold anyway, without any model."""
+
+
+def make_plan(
+    recipe: Recipe,
+    data: Data | None,
+    machine: Machine,
+    occupancy: Occupancy,
+    *,
+    tokenizer: Any = None,
+    device_map: dict[str, str] | None = None,
+    progress: Listener = ignore,
+) -> Plan:
+    """`tokenizer` and `device_map` are those of a model that is already loaded."""
+    hardware.choose_device(machine, recipe.device)  # This mistake needs no network to find.
+    config = hub.load_config(recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code)
+    context = hub.context_length(config)
+    if recipe.max_length != "auto" and context and recipe.max_length > context:
+        raise ToolkitError(
+            f"max_length is {recipe.max_length}, but {recipe.model} takes at most {context} tokens. Lower it."
+        )
+    rows, warnings = None, []
+    if data is not None:
+        tokenizer = tokenizer or _tokenizer(recipe.model, recipe.revision, recipe.trust_remote_code, id(config))
+        rows = tokenize(data, tokenizer, max_length=recipe.max_length, context=context, progress=progress)
+        warnings = rows.report.warnings()
+        if has_fallback_template(tokenizer):
+            warnings.append(
+                f"{recipe.model} has no chat template, so it gets a simple one, which is saved with the run."
+            )
+    return _Planner(config, machine, occupancy, rows, device_map or {}).plan(recipe, data, warnings)
+
+
+@functools.lru_cache(maxsize=2)
+def _tokenizer(model: str, revision: str | None, trust_remote_code: bool, config_id: int) -> Any:
+    """Kept, because a panel plans again at every change."""
+    return load_tokenizer(model, revision=revision, trust_remote_code=trust_remote_code)
+
+
+@dataclass(frozen=True)
+class _Planner:
+    config: Any
+    machine: Machine
+    occupancy: Occupancy
+    rows: Tokenized | None
+    device_map: dict[str, str]
+
+    def plan(self, recipe: Recipe, data: Data | None, warnings: list[str]) -> Plan:
+        anatomy = anatomy_of(self.config, trust_remote_code=recipe.trust_remote_code)
+        settings, reasons, work, setup, room = self._situation(recipe, anatomy)
+        chosen, tried = fit(recipe, anatomy, work, setup, room)
+        support = hardware.quantization_support(self.machine, settings.device, "nf4")
+        reasons |= fitting_reasons(recipe, chosen, tried, "" if room.can_quantize else f"None: {support.reason}")
+
+        def would_fit(**fields: Any) -> bool:
+            try:
+                other = recipe.replace(**fields)
+                return fit(other, anatomy, *self._situation(other, anatomy)[2:])[0].fits
+            except ToolkitError:
+                return False
+
+        fits, summary = chosen.fits, verdict(recipe, chosen, room, work.longest_row, would_fit)
+        download, disk = self._download_bytes(recipe, anatomy), self.machine.free_disk_bytes
+        if fits and disk is not None and download > disk:
+            fits, summary = (
+                False,
+                (
+                    f"Does not fit, by {format_bytes(download - disk)}: the download is {format_bytes(download)} and the "
+                    f"disk has {format_bytes(disk)} free. Free some space, or set HF_HOME to a folder on a larger disk."
+                ),
+            )
+        if recipe.device == "auto" and (fallback := hardware.cpu_fallback_warning(self.machine)):
+            warnings = [fallback, *warnings]
+        settings = settings.replace(
+            quantization=chosen.setup.quantization,
+            micro_batch_tokens=chosen.setup.micro_batch_tokens,
+            gradient_checkpointing=chosen.setup.checkpointing,
+            offload=chosen.setup.offload,
+        )
+        unquantized = estimate(anatomy, work, dataclasses.replace(chosen.setup, quantization="none"), anatomy.layers)
+        blueprint = Blueprint(
+            data=data,
+            anatomy=anatomy,
+            work=work,
+            options=setup.options,
+            peft_targets=choose_targets(anatomy, recipe.lora_targets).for_peft,
+            device_map=_device_map(anatomy, chosen, room),
+            # The spare tenth is for generating with the model before it is quantized.
+            unquantized_fits=1.1 * unquantized.loading_bytes + unquantized.headroom_bytes
+            <= room.devices[settings.device],
+        )
+        memory = dataclasses.replace(chosen.memory, download_bytes=download)
+        report = self.rows and self.rows.report
+        return Plan(recipe, settings, self.machine, reasons, memory, fits, summary, tuple(warnings), report, blueprint)
+
+    def _situation(self, recipe: Recipe, anatomy: Anatomy) -> tuple[Recipe, dict[str, str], Workload, Setup, Room]:
+        """Everything that is settled before fitting."""
+        machine = self.machine
+        device = hardware.choose_device(machine, recipe.device)
+        dtype = hardware.choose_dtype(machine, device.value, recipe.dtype, model_type=self.config.model_type)
+        supports = {"model_sdpa": anatomy.supports_sdpa, "model_flash": anatomy.supports_flash}
+        attention = hardware.choose_attention(
+            machine, device.value, dtype.value, recipe.attention, head_size=anatomy.head_size, **supports
+        )
+        if recipe.offload is True and recipe.gradient_checkpointing is False:
+            raise ToolkitError(
+                "offload=True computes each layer again, so gradient_checkpointing must be True or 'auto'."
+            )
+        targets = choose_targets(anatomy, recipe.lora_targets)
+        max_length, length_reason, work = self._workload(recipe)
+        settings = recipe.replace(
+            device=device.value,
+            dtype=dtype.value,
+            attention=attention.value,
+            max_length=max_length,
+            lora_targets=targets.field,
+        )
+        efficient = hardware.efficient_sdpa(machine, device.value, dtype.value)
+        options, fast_reason = StepOptions(), f"{ASKED} Padded rows go through the stock model."
+        if recipe.fast:
+            native = hardware.dtype_support(machine, device.value, dtype.value).level == "native"
+            # trl's kernel is left to where Triton comes with torch and works well: in bf16 it ends the process on RDNA2.
+            triton = machine.backend(device.value) == "CUDA" and dtype.value == "bf16" and native
+            backend = Backend(
+                is_cpu=device.value == "cpu",
+                dtype=dtype.value,
+                native_dtype=native,
+                attention=attention.value,
+                attention_is_explicit=recipe.attention != "auto",
+                efficient_sdpa=efficient,
+                triton=triton and machine.os == "linux",
+            )
+            options, fast_reason = choose_options(
+                self.config, backend, lora_dropout=recipe.lora_dropout, longest_row=work.longest_row
+            )
+        reasons = {
+            "device": device.reason,
+            "dtype": dtype.reason,
+            "attention": attention.reason,
+            "max_length": length_reason,
+            "lora_targets": targets.reason,
+            "fast": fast_reason,
+        }
+        stack = STACK_BYTES["gpu" if machine.torch.cuda or machine.torch.hip or machine.torch.xpu else "cpu"]
+        setup = Setup(
+            options=options,
+            dtype=dtype.value,
+            on_cpu=device.value == "cpu",
+            quadratic_attention=attention.value == "eager" or (attention.value == "sdpa" and not efficient),
+            targets=targets.layers,
+            rank=recipe.lora_rank,
+            dropout=recipe.lora_dropout > 0,
+            process_bytes=max(stack, self.occupancy.process_bytes),
+        )
+        return settings, reasons, work, setup, self._room(recipe, device.value, anatomy, setup.process_bytes)
+
+    def _workload(self, recipe: Recipe) -> tuple[int, str, Workload]:
+        if self.rows is not None:
+            work = Workload.of(recipe, self.rows)
+            if recipe.max_length != "auto" and recipe.max_length < work.longest_row:  # A shorter length is being tried.
+                return recipe.max_length, ASKED, Workload.assumed(recipe, recipe.max_length)
+            return self.rows.max_length, self.rows.max_length_reason, work
+        if recipe.max_length != "auto":
+            reason = f"{ASKED} Without data, every row is taken to be this long."
+            return recipe.max_length, reason, Workload.assumed(recipe, recipe.max_length)
+        length = min(ASSUMED_LENGTH, hub.context_length(self.config) or ASSUMED_LENGTH)
+        return length, "Assumed for every row, until there is data to measure.", Workload.assumed(recipe, length)
+
+    def _room(self, recipe: Recipe, device: str, anatomy: Anatomy, process_bytes: int) -> Room:
+        machine = self.machine
+        support = {name: hardware.quantization_support(machine, device, name) for name in QUANTIZATIONS[1:]}
+        possible = [name for name, found in support.items() if found.level != "unavailable"]
+        if recipe.quantization not in ("auto", "none", *possible):
+            raise ToolkitError(
+                f"Quantization {recipe.quantization!r} cannot be used on {device}: {support[recipe.quantization].reason} "
+                f"Choose from: {', '.join(['auto', 'none', *possible])}."
+            )
+        first, devices, counts = machine.device(device), [device], []
+        if self.device_map:
+            places = [self.device_map[layer.name] for layer in anatomy.layers]
+            devices = list(dict.fromkeys([device, *places]))
+            counts = [places.count(name) for name in devices]
+        elif recipe.device in ("auto", "cuda", "xpu"):
+            # One dtype, attention and quantization must suit them all, so only cards of one architecture join.
+            twins = [gpu for gpu in hardware.usable_devices(machine) if gpu.arch == first.arch and not gpu.integrated]
+            devices = list(dict.fromkeys([device, *(gpu.id for gpu in twins)]))
+        limit = parse_bytes(recipe.memory_limit) if recipe.memory_limit else None
+        return Room(
+            devices={name: min(self._free(name), limit or self._free(name)) for name in devices},
+            host_bytes=self._free("cpu") - process_bytes,
+            can_quantize="nf4" in possible,
+            can_offload=device != "cpu" and not first.integrated,
+            layer_counts=tuple(counts),
+        )
+
+    def _free(self, name: str) -> int:
+        device = self.machine.device(name)
+        return min(device.total_bytes, device.free_bytes + self.occupancy.reusable.get(name, 0))
+
+    def _download_bytes(self, recipe: Recipe, anatomy: Anatomy) -> int:
+        snapshot = hub.local_snapshot(recipe.model, revision=recipe.revision)
+        files = hub.weight_files(snapshot) if snapshot else []
+        if hub.is_folder(recipe.model) or (files and all(file.exists() for file in files)):
+            return 0
+        stored = anatomy.parameters * (2 if "16" in str(getattr(self.config, "dtype", None)) else 4)
+        return max(0, stored - sum(file.stat().st_size for file in files if file.exists()))
+
+
+def _device_map(anatomy: Anatomy, chosen: Candidate, room: Room) -> dict[str, str]:
+    """Empty for a model on one device."""
+    if len(chosen.layer_counts) == 1:
+        return {}
+    devices = list(room.devices)
+    places = [device for device, count in zip(devices, chosen.layer_counts, strict=False) for _ in range(count)]
+    by_layer = {layer.name: place for layer, place in zip(anatomy.layers, places, strict=True)}
+    return dict.fromkeys(anatomy.outside_names, devices[0]) | by_layer

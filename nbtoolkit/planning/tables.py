@@ -1,0 +1,64 @@
+"""Plans for several models on several machines, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nbtoolkit import markup
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.hardware import Machine
+from nbtoolkit.planning.plans import Plan
+from nbtoolkit.recipe import Recipe
+from nbtoolkit.units import format_bytes
+
+
+class FitTable:
+    """A cell that cannot be planned shows why, and indexing it raises that error."""
+
+    def __init__(self, recipes: list[Recipe], machines: list[Machine], plan: Callable[[Recipe, Machine], Plan]) -> None:
+        self._header = ["Model", *(machine.label for machine in machines)]
+        self._models = [recipe.model for recipe in recipes]
+        self._cells = [[_attempt(plan, recipe, machine) for machine in machines] for recipe in recipes]
+
+    def __getitem__(self, place: tuple[int, int]) -> Plan:
+        cell = self._cells[place[0]][place[1]]
+        if isinstance(cell, ToolkitError):
+            raise cell
+        return cell
+
+    def _rows(self) -> list[list[str]]:
+        return [[model, *map(in_brief, cells)] for model, cells in zip(self._models, self._cells, strict=True)]
+
+    def _problems(self) -> list[str]:
+        return list(
+            dict.fromkeys(str(cell) for cells in self._cells for cell in cells if isinstance(cell, ToolkitError))
+        )
+
+    def __repr__(self) -> str:
+        return "\n".join([markup.text_table(self._rows(), self._header), *self._problems()])
+
+    def _repr_html_(self) -> str:
+        notices = [markup.notice("warning", problem) for problem in self._problems()]
+        return markup.card("Will it fit?", markup.table(self._rows(), self._header), *notices)
+
+
+def in_brief(plan: Plan | ToolkitError) -> str:
+    if isinstance(plan, ToolkitError):
+        return "? unknown"
+    if not plan.fits:
+        return "✕ does not fit"
+    costs = {
+        "on the CPU": plan.device == "cpu",
+        plan.quantization: plan.quantization != "none",
+        "checkpointing": plan.gradient_checkpointing and not plan.offload,
+        f"{len(plan.devices)} GPUs": len(plan.devices) > 1,
+        "offload": plan.offload,
+    }
+    return ", ".join([f"✓ {format_bytes(plan.memory.required_bytes)}", *(name for name, paid in costs.items() if paid)])
+
+
+def _attempt(plan: Callable[[Recipe, Machine], Plan], recipe: Recipe, machine: Machine) -> Plan | ToolkitError:
+    try:
+        return plan(recipe, machine)
+    except ToolkitError as error:
+        return error
