@@ -1,0 +1,132 @@
+"""From prompt tokens to answer tokens, in batches of similar length that fit in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtoolkit import hardware, hub
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Listener, Note, Progress
+from nbtoolkit.model.handle import Model
+from nbtoolkit.model.sampling import Sampler
+from nbtoolkit.step.decoding import decode
+from nbtoolkit.step.modules import autocast, causal_model, swapped
+from nbtoolkit.step.options import rope_limit
+from nbtoolkit.step.stepper import Stepper
+from nbtoolkit.units import parse_bytes
+
+_MOST_ROWS = 128
+
+
+def answer_tokens(
+    model: Model,
+    stepper: Stepper,
+    prompts: Sequence[list[int]],
+    limits: Sequence[int],
+    sampler: Sampler,
+    progress: Listener,
+    *,
+    watch: Callable[[list[int]], None] = lambda answer: None,
+) -> list[list[int]]:
+    """Each answer without its end token. `watch` sees an answer each time that it grows."""
+    config = causal_model(stepper.module).config
+    context = hub.context_length(config)
+    if context and (longest := max(map(len, prompts), default=0)) >= context:
+        raise ToolkitError(
+            f"A prompt has {longest:,} tokens, and the model takes {context:,} with the answer. Shorten it."
+        )
+    limits = [
+        min(limit, context - len(prompt)) if context else limit for prompt, limit in zip(prompts, limits, strict=True)
+    ]
+    reach = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
+    stop_ids = {*model._chat_format().stop_ids, *_own_stop_ids(stepper.module)}
+    answers: list[list[int]] = [[] for _ in prompts]
+    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    most_rows = _MOST_ROWS
+    while waiting:
+        batch = waiting[: min(most_rows, _rows_that_fit(model, max(reach[index] for index in waiting[:most_rows])))]
+        longest = max(reach[index] for index in batch)
+        is_packed = stepper.options.attention and longest <= (rope_limit(config.get_text_config()) or longest)
+        finished = len(prompts) - len(waiting)
+
+        def take(row: int, token: int, batch: list[int] = batch) -> bool:
+            nonlocal finished
+            answer = answers[batch[row]]
+            if token not in stop_ids:
+                answer.append(token)
+                watch(answer)
+            goes_on = token not in stop_ids and len(answer) < limits[batch[row]]
+            if not goes_on and len(prompts) > 1:
+                finished += 1
+                progress(Progress("Generating", finished, len(prompts)))
+            return goes_on
+
+        try:
+            with stepper.installed() if is_packed else contextlib.nullcontext():
+                (decode if is_packed else _stock_decode)(stepper, [prompts[index] for index in batch], sampler, take)
+            waiting = waiting[len(batch) :]
+        except Exception as error:
+            if len(batch) == 1 or not hardware.is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            hardware.release_cached(model.plan.device)
+            most_rows, stepper.micro_batch_tokens = len(batch) // 2, max(1, stepper.micro_batch_tokens // 2)
+            for index in batch:
+                answers[index].clear()
+            progress(Note(f"Out of memory with {len(batch)} prompts at once; going on with {most_rows}.", "warning"))
+    return answers
+
+
+def _own_stop_ids(module: Any) -> list[int]:
+    ids = getattr(causal_model(module).generation_config, "eos_token_id", None)
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def _rows_that_fit(model: Model, tokens: int) -> int:
+    """How many rows' keys, values and logits take half of the free memory."""
+    plan, anatomy = model.plan, model.plan._blueprint.anatomy
+    size = 4 if plan.dtype == "fp32" or plan._blueprint.options.widen else 2
+    row = 2 * len(anatomy.layers) * anatomy.key_heads * anatomy.head_size * size * tokens + 12 * anatomy.vocabulary
+    reading = hardware.read_memory(plan.device)
+    room = min(reading.capacity - reading.other, parse_bytes(plan.memory_limit or reading.capacity))
+    return max(1, (room - hardware.memory._in_use(plan.device)) // 2 // row)
+
+
+def _stock_decode(
+    stepper: Stepper,
+    prompts: Sequence[Sequence[int]],
+    pick: Callable[[Tensor], Tensor],
+    take: Callable[[int, int], bool],
+) -> None:
+    """The same contract as `decode`, through transformers' own `generate`."""
+    from transformers import GenerationConfig
+
+    width, done = max(map(len, prompts)), [False] * len(prompts)
+    input_ids = [[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+
+    def force(tokens: Tensor, logits: Tensor) -> Tensor:
+        return torch.full_like(logits, -torch.inf).scatter_(1, pick(logits)[:, None], 0)
+
+    def is_done(tokens: Tensor, logits: Tensor, **_: Any) -> Tensor:
+        for row, token in enumerate(tokens[:, -1].tolist()):
+            done[row] = done[row] or not take(row, token)
+        return torch.tensor(done, device=tokens.device)
+
+    model = causal_model(stepper.module)
+    longest = hub.context_length(model.config) or 2**31
+    with swapped(model, "generation_config", GenerationConfig()), autocast(stepper.device, stepper.dtype):
+        model.generate(
+            input_ids=torch.tensor(input_ids, device=stepper.device),
+            attention_mask=torch.tensor(mask, device=stepper.device),
+            max_new_tokens=longest - width,
+            use_cache=True,
+            logits_processor=[force],
+            stopping_criteria=[is_done],
+        )

@@ -1,0 +1,95 @@
+"""Answering prompts with the template that training uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Listener
+from nbtoolkit.model.answering import answer_tokens
+from nbtoolkit.model.handle import Model
+from nbtoolkit.model.sampling import Sampler
+
+_FORMS = 'a string, a conversation such as [{"role": "user", "content": "Hi"}], or a list of either'
+
+
+def generate(
+    model: Model,
+    prompt: Any,
+    sampler: Sampler,
+    progress: Listener,
+    *,
+    max_new_tokens: int,
+    adapter: bool,
+    stream: Callable[[str], object] | None,
+) -> str | list[str]:
+    check_token_limit(max_new_tokens)
+    prompts, is_single = _as_list(prompt)
+    if stream is not None and not (callable(stream) and is_single):
+        raise ToolkitError("stream takes a function, which gets each new piece of one answer. Give one prompt with it.")
+    with model._reserved("generating"), model._computing(adapter=adapter) as stepper:
+        tokens = [_encode(model, item) for item in prompts]
+        streamer = _Streamer(model, stream)
+        limits = [max_new_tokens] * len(tokens)
+        answers = [
+            as_text(model, answer)
+            for answer in answer_tokens(model, stepper, tokens, limits, sampler, progress, watch=streamer)
+        ]
+    if not is_single:
+        return answers
+    streamer.send(answers[0])
+    return answers[0]
+
+
+def check_token_limit(max_new_tokens: object) -> None:
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise ToolkitError(f"max_new_tokens is {max_new_tokens!r}, but must be a whole number from 1.")
+
+
+def as_text(model: Model, answer: list[int]) -> str:
+    return str(model.tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False)).strip()
+
+
+def _as_list(prompt: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether the caller gave just one."""
+    if isinstance(prompt, str | Mapping):
+        return [prompt], True
+    if not isinstance(prompt, Iterable) or isinstance(prompt, bytes):
+        raise ToolkitError(f"The prompt is {prompt!r:.80}, but must be {_FORMS}.")
+    items = list(prompt)
+    is_conversation = bool(items) and all(isinstance(item, Mapping) and "role" in item for item in items)
+    return ([items], True) if is_conversation else (items, False)
+
+
+def _encode(model: Model, prompt: Any) -> list[int]:
+    """A row of a Data is a prompt too: a closing answer is left off, and raw text is continued."""
+    chat, tools = model._chat_format(), None
+    if isinstance(prompt, Mapping) and isinstance(prompt.get("text"), str):
+        return chat.encode_text(prompt["text"])
+    if isinstance(prompt, Mapping):
+        prompt, tools = prompt.get("messages", [prompt]), prompt.get("tools")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not (isinstance(messages, list | tuple) and messages and all(isinstance(item, Mapping) for item in messages)):
+        raise ToolkitError(f"A prompt is {prompt!r:.80}, but must be {_FORMS}.")
+    if len(messages) > 1 and messages[-1].get("role") == "assistant":
+        messages = messages[:-1]
+    if model.system and messages[0].get("role") != "system":
+        messages = [{"role": "system", "content": model.system}, *messages]
+    return chat.encode_prompt(messages, tools=tools)
+
+
+class _Streamer:
+    """Hands on the text that is new. Joined, the pieces are the answer."""
+
+    def __init__(self, model: Model, stream: Callable[[str], object] | None) -> None:
+        self._model, self._stream, self._sent = model, stream, ""
+
+    def __call__(self, answer: list[int]) -> None:
+        if self._stream:
+            self.send(as_text(self._model, answer).rstrip("\ufffd").rstrip())  # A character may span several tokens.
+
+    def send(self, text: str) -> None:
+        if self._stream and len(text) > len(self._sent):
+            piece, self._sent = text[len(self._sent) :], text
+            self._stream(piece)

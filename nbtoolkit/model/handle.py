@@ -1,0 +1,158 @@
+"""`Model`: the stock module and tokenizer, with the Plan that they were loaded by."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbtoolkit import hardware, markup
+from nbtoolkit.data import ChatFormat
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.model.noise import int8_notice_once
+from nbtoolkit.planning import Plan
+from nbtoolkit.step.modules import TORCH_DTYPES
+from nbtoolkit.step.stepper import Stepper
+from nbtoolkit.units import format_bytes
+
+
+class Model:
+    """Made by `load` and `load_run`."""
+
+    def __init__(self, plan: Plan, tokenizer: Any) -> None:
+        self.plan = plan
+        self.tokenizer = tokenizer
+        self.quantization = "none"
+        """How the weights are stored now. `plan.quantization` is how they will be trained."""
+        self.system: str | None = None
+        """The system prompt of the training data, which `generate` supplies where a prompt has none."""
+        self.run_directory: Path | None = None
+        self._module: Any = None
+        self._parked: Any = None
+        self._unquantized_bytes: int | None = None
+        self._digest = ""
+        self._forced = False
+        self._adapter_is_unsaved = False
+        self._gone = "its weights could not be loaded"
+        self._busy = threading.Lock()
+        self._activity = ""
+        self._formats: dict[str, ChatFormat] = {}
+
+    @property
+    def module(self) -> Any:
+        """The transformers model, or the peft model once there is an adapter."""
+        if self._module is None:
+            raise ToolkitError(
+                f"This model is unloaded: {self._gone}. Use the newer one, or call load or load_run again."
+            )
+        return self._module
+
+    @property
+    def has_adapter(self) -> bool:
+        return hasattr(self._module, "get_base_model")
+
+    @property
+    def weights_bytes(self) -> int:
+        """What the weights and the adapter take, over all devices. 0 once unloaded."""
+        return sum(self._bytes_by_device().values())
+
+    def unload(self) -> None:
+        """Free the weights, even while a traceback or a cell's output still refers to this Model."""
+        with self._reserved("unloading"):
+            self._release("unload() was called")
+
+    def _release(self, reason: str) -> None:
+        self._module = self._parked = None
+        self._gone = reason
+        for device in self.plan.devices:
+            hardware.release_cached(device)
+
+    def _bytes_by_device(self) -> dict[str, int]:
+        if self._module is None:
+            return {}
+        tensors = list(itertools.chain(self._module.parameters(), self._module.buffers()))
+        scales = [getattr(getattr(tensor, "quant_state", None), "absmax", None) for tensor in tensors]
+        sizes = dict.fromkeys(self.plan.devices, 0)
+        sizes["cpu"] = sizes.get("cpu", 0) + (self._parked.host_bytes if self._parked else 0)
+        for tensor in tensors + [scale for scale in scales if scale is not None]:
+            device = str(tensor.device) if str(tensor.device) in sizes else self.plan.device
+            sizes[device] += min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
+        return sizes
+
+    def _reserve(self, activity: str) -> None:
+        if not self._busy.acquire(blocking=False):
+            raise ToolkitError(
+                f"The model is busy {self._activity}, so {activity} has to wait. For a background run, call "
+                "run.wait() to let it finish or run.stop() to save and pause it."
+            )
+        self._activity = activity
+
+    @contextlib.contextmanager
+    def _reserved(self, activity: str) -> Iterator[None]:
+        self._reserve(activity)
+        try:
+            yield
+        finally:
+            self._busy.release()
+
+    @contextlib.contextmanager
+    def _computing(self, *, training: bool = False, adapter: bool = True) -> Iterator[Stepper]:
+        """Set the process and the module up as the plan says, and put both back afterwards."""
+        plan, module = self.plan, self.module
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(hardware.explained())
+            stack.enter_context(hardware.cpu_threads(plan.machine))
+            stack.enter_context(int8_notice_once())
+            stack.enter_context(torch.set_grad_enabled(training))
+            device = torch.device(plan.device)
+            if device.type in ("cuda", "xpu"):  # Triton and bitsandbytes launch on the current device.
+                stack.enter_context(torch.get_device_module(device).device(device))
+            if hardware.use_tf32(plan.machine, plan.device):
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("high")
+            if self.has_adapter and not adapter:
+                stack.enter_context(module.disable_adapter())
+            if self._parked:
+                stack.callback(self._parked.park)
+            stack.callback(module.eval)
+            module.train(training)
+            yield Stepper(
+                module,
+                plan._blueprint.options,
+                device,
+                TORCH_DTYPES[plan.dtype],
+                plan.micro_batch_tokens,
+                checkpointing=plan.gradient_checkpointing,
+                offloaded=plan.offload,
+            )
+
+    def _chat_format(self) -> ChatFormat:
+        template = str(self.tokenizer.chat_template)
+        if template not in self._formats:
+            self._formats = {template: ChatFormat(self.tokenizer)}
+        return self._formats[template]
+
+    def _rows(self) -> list[tuple[str, str]]:
+        if self._module is None:
+            return [("State", f"unloaded: {self._gone}")]
+        plan, before = self.plan, self._unquantized_bytes
+        pending = f" ({plan.quantization} is pending)" * (plan.quantization != self.quantization)
+        shrunk = f", down from {format_bytes(before)}" if before and self.quantization != "none" else ""
+        return [
+            ("Device", ", ".join(plan.devices) + " (layers offloaded to RAM)" * plan.offload),
+            ("Dtype", plan.dtype),
+            ("Quantization", self.quantization + pending),
+            ("Weights", format_bytes(self.weights_bytes) + shrunk),
+            ("Adapter", f"rank {plan.lora_rank}, from {self.run_directory}" if self.has_adapter else "none"),
+        ]
+
+    def __repr__(self) -> str:
+        return f"Model {self.plan.model}\n{markup.text_table(self._rows())}"
+
+    def _repr_html_(self) -> str:
+        return markup.card(f"Model {self.plan.model}", markup.table(self._rows()))

@@ -1,0 +1,170 @@
+"""Loading weights as a Plan says, and loading them again to quantize them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from nbtoolkit import hardware, hub
+from nbtoolkit.data import Data, load_tokenizer
+from nbtoolkit.errors import ToolkitError, not_one_of
+from nbtoolkit.events import Listener, Note
+from nbtoolkit.model import residents
+from nbtoolkit.model.handle import Model
+from nbtoolkit.model.noise import bars_as_events
+from nbtoolkit.model.offloading import ParkedLayers
+from nbtoolkit.planning import Plan, make_plan
+from nbtoolkit.recipe import QUANTIZATIONS
+from nbtoolkit.step.modules import TORCH_DTYPES
+from nbtoolkit.units import format_bytes
+
+
+def load(
+    plan: Plan,
+    progress: Listener,
+    *,
+    force: bool = False,
+    quantized: bool = False,
+    cell: residents.Cell | None = None,
+    tokenizer: Any = None,
+) -> Model:
+    """With `quantized`, the plan's quantization is applied at once, even where the full weights would fit."""
+    if not plan.machine.same_hardware(hardware.probe(trials=False)):
+        raise ToolkitError(
+            f"This plan was made for {plan.machine.label}, which is not this computer. "
+            "Plan for this one: load(plan.recipe), or plan(recipe, data) without machine=."
+        )
+    if not (plan.fits or force):
+        raise ToolkitError(f"{plan.verdict} Nothing was downloaded. To try anyway: load(plan, force=True).")
+    if plan.recipe.device == "auto" and (warning := hardware.cpu_fallback_warning(plan.machine)):
+        progress(Note(warning, "warning"))
+    tokenizer = tokenizer or load_tokenizer(
+        plan.model, revision=plan.revision, trust_remote_code=plan.trust_remote_code
+    )
+    model = Model(plan, tokenizer)
+    model._forced = force
+    residents.make_room(plan, progress, cell=cell)
+    can_wait = plan._blueprint.unquantized_fits and not (quantized or plan.offload or len(plan.devices) > 1)
+    if plan.quantization != "none" and not (can_wait or quantized):
+        progress(Note(f"Quantizing to {plan.quantization} while loading, because the full weights would not fit."))
+    _load_weights(model, "none" if can_wait else plan.quantization, progress)
+    residents.register(model, cell)
+    return model
+
+
+def quantize(model: Model, method: str | None, progress: Listener) -> Model:
+    if method not in (None, "auto", *QUANTIZATIONS):
+        raise not_one_of("quantization", method, QUANTIZATIONS)
+    with model._reserved("quantizing"):
+        model.module  # noqa: B018 - refuses an unloaded model
+        method = model.plan.quantization if method in (None, "auto") else method
+        if model.has_adapter and method != model.quantization:
+            raise ToolkitError(
+                f"This model is already trained, and its adapter suits the weights as they are ({model.quantization}). "
+                f"To train on {method} weights, load the model again and quantize it first; "
+                "for a small file to share, export it to GGUF."
+            )
+        if method == model.quantization == model.plan.quantization:
+            hint = ' The plan needs none; to see it anyway, call quantize(model, "nf4").' * (method == "none")
+            progress(Note(f"Nothing to do: the weights' quantization is already {method}.{hint}"))
+            return model
+        plan = model.plan
+        if method != plan.quantization:
+            plan = refitted(model, plan._blueprint.data, progress, quantization=method)
+        adopt(model, plan, progress)
+    return model
+
+
+def refitted(model: Model, data: Data | None, progress: Listener, **changes: Any) -> Plan:
+    """A plan for this data and today's free memory that keeps what is settled about the loaded model."""
+    old = model.plan
+    settled = {name: getattr(old, name) for name in ("device", "dtype", "attention")}
+    settled |= {
+        name: getattr(old, name) for name in ("quantization", "offload") if getattr(old, name) not in ("none", False)
+    }
+    machine = hardware.probe(trials=False)
+    new = make_plan(
+        old.recipe.replace(**settled | changes),
+        data,
+        machine,
+        residents.occupancy(machine, including=model),
+        tokenizer=model.tokenizer,
+        device_map=old._blueprint.device_map,
+        progress=progress,
+    )
+    if not (new.fits or model._forced):
+        raise ToolkitError(f"{new.verdict} To try anyway, load the model with force=True.")
+    reasons = new.reasons | {name: old.reasons[name] for name in settled if name not in changes}
+    return dataclasses.replace(new, recipe=old.recipe.replace(**changes), reasons=reasons)
+
+
+def adopt(model: Model, plan: Plan, progress: Listener) -> None:
+    """Make the model match a plan. Weights that change form are freed first, so the two never share the memory."""
+    residents.make_room(plan, progress, keep=model)
+    stays = (plan.quantization, plan.offload) == (model.quantization, model.plan.offload)
+    model.plan = plan
+    if stays:
+        return
+    before = model.weights_bytes
+    model._release("loading its weights again failed")
+    _load_weights(model, plan.quantization, progress)
+    sizes = f"the weights took {format_bytes(before)} and now take {format_bytes(model.weights_bytes)}"
+    offload = f" {plan.reasons['offload']}" * plan.offload
+    progress(Note(f"Quantization is now {plan.quantization}: {sizes}. {plan.reasons['quantization']}{offload}"))
+
+
+def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
+    from transformers import AutoModelForCausalLM
+
+    plan = model.plan
+    hardware.guard_bitsandbytes()
+    try:
+        with hardware.explained(), hub.hub_errors(plan.model), bars_as_events(progress):
+            module, found = AutoModelForCausalLM.from_pretrained(
+                hub.locate(plan.model),
+                revision=plan.revision,
+                trust_remote_code=plan.trust_remote_code,
+                dtype=TORCH_DTYPES[plan.dtype],
+                attn_implementation=plan.attention,
+                device_map=plan._blueprint.device_map or {"": "cpu" if plan.offload else plan.device},
+                quantization_config=quantization_config(quantization, TORCH_DTYPES[plan.dtype]),
+                output_loading_info=True,
+            )
+    except ToolkitError:
+        raise
+    except Exception as error:
+        raise ToolkitError(
+            f"Cannot load the weights of {plan.model}: {str(error).strip().rstrip('.')}. Check that its safetensors "
+            "files are all there, whole, and belong to its config.json."
+        ) from error
+    if missing := sorted(found["missing_keys"]):
+        raise ToolkitError(
+            f"The files of {plan.model} lack {len(missing)} of the model's weights, such as {missing[0]}; these would "
+            "be random. Choose a complete causal language model."
+        )
+    module.requires_grad_(False)
+    for layer in module.modules():
+        # Otherwise the first forward in eval mode repacks 4-bit weights in place, and later gradients are wrong.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    model._parked = ParkedLayers(module, torch.device(plan.device)) if plan.offload else None
+    model._module, model.quantization = module, quantization
+    snapshot = hub.local_snapshot(plan.model, revision=plan.revision)
+    model._digest = hub.digest(snapshot) if snapshot else plan.model
+    if quantization == "none":
+        model._unquantized_bytes = model.weights_bytes
+    hardware.release_cached(plan.device)
+
+
+def quantization_config(method: str, dtype: torch.dtype) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    if method == "none":
+        return None
+    if method == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=method, bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=True
+    )

@@ -1,0 +1,44 @@
+"""Choosing the next token. The model's own generation defaults play no part, so temperature 0 is plain greedy."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from nbtoolkit.errors import ToolkitError
+
+
+@dataclass
+class Sampler:
+    temperature: float = 0
+    top_p: float = 1
+    seed: int | None = None
+    _generator: torch.Generator | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.temperature, numbers.Real) and 0 <= float(self.temperature) < torch.inf):
+            raise ToolkitError(f"temperature is {self.temperature!r}, but must be 0 (greedy) or a number above it.")
+        if not (isinstance(self.top_p, numbers.Real) and 0 < float(self.top_p) <= 1):
+            raise ToolkitError(f"top_p is {self.top_p!r}, but must be above 0 and at most 1.")
+        if not (self.seed is None or isinstance(self.seed, int)):
+            raise ToolkitError(f"seed is {self.seed!r}, but must be a whole number or None.")
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        highest, best = logits.max(-1)
+        if not highest.isfinite().all():
+            raise ToolkitError(
+                "The model's output is not finite. If it runs in fp16 it overflows that dtype: use bf16 or fp32. "
+                "Otherwise its weights or its adapter are damaged."
+            )
+        if not self.temperature:
+            return best
+        if self._generator is None and self.seed is not None:
+            self._generator = torch.Generator(logits.device).manual_seed(self.seed)
+        chances = ((logits.float() - highest[:, None]) / self.temperature).softmax(-1)
+        if self.top_p < 1:
+            ranked, order = chances.sort(-1, descending=True)
+            chances = chances.scatter(-1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= self.top_p, 0))
+        return torch.multinomial(chances, 1, generator=self._generator)[:, 0]
