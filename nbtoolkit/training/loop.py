@@ -1,0 +1,178 @@
+"""The optimiser steps of one stretch of training: their gradients, their bookkeeping and surviving out of memory."""
+
+from __future__ import annotations
+
+import math
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbtoolkit import hardware
+from nbtoolkit.data import Row, Tokenized
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Listener, Note, Step, ignore
+from nbtoolkit.model.evaluation import summed_loss
+from nbtoolkit.planning import Plan
+from nbtoolkit.training.learner import Learner
+from nbtoolkit.training.ranks import Ranks
+from nbtoolkit.training.schedule import Schedule
+from nbtoolkit.training.stopping import Stop
+
+_EVALUATIONS = 5
+
+
+class Diverged(ToolkitError):
+    """The loss or the gradient is not finite."""
+
+
+class TornUpdate(Exception):
+    """Memory ran out halfway through an update, so training must go back to its last checkpoint."""
+
+
+@dataclass
+class Loop:
+    plan: Plan
+    learner: Learner
+    rows: Tokenized
+    eval_rows: Tokenized | None
+    history: list[Step]
+    ranks: Ranks
+    stop: Stop
+    progress: Listener
+    on_step: Callable[[Step], None]
+    best: dict[str, torch.Tensor] = field(default_factory=dict)
+    """With early stopping, the adapter that had the lowest evaluation loss."""
+
+    def __post_init__(self) -> None:
+        self.schedule = Schedule(self.plan.recipe, len(self.rows))
+        self._loss = self._norm = self._began = 0.0
+
+    @property
+    def done(self) -> int:
+        return len(self.history)
+
+    @property
+    def best_step(self) -> int | None:
+        scored = [(step.eval_loss, step.step) for step in self.history if step.eval_loss is not None]
+        return min(scored)[1] if scored and self.plan.early_stopping else None
+
+    @property
+    def is_over(self) -> bool:
+        best = self.best_step
+        stale = sum(step.eval_loss is not None for step in self.history[best:]) if best else 0
+        return self.done >= self.schedule.steps or stale >= (self.plan.early_stopping or math.inf)
+
+    def run(self, train: Callable[[], Any]) -> None:
+        """Call `train` until the steps are done, giving something up each time that memory runs out."""
+        while not self.is_over:
+            self.learner.rewind(self.done)
+            try:
+                train()
+            except Exception as error:
+                if not hardware.is_out_of_memory(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                self.learner.optimizer.zero_grad()
+                hardware.release_cached(self.plan.device)
+                self._give_up_something(error)
+                if not self.learner.is_whole():
+                    raise TornUpdate from error
+        # The last update is the only one that no later step has tried.
+        if not math.isfinite(self._mean_loss(self.rows, self.schedule.rows(self.done - 1)[:1])):
+            raise self._diverged("loss after the last update")
+
+    def compute_gradient(self) -> tuple[float, float]:
+        self._began = time.perf_counter()
+        targets = int(self.rows.trained_counts[self.schedule.rows(self.done)].sum())
+        with self.stop.droppable(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(self.schedule.seed(self.done, self.ranks.rank))
+            gradient = self.learner.gradient(self._own_rows(), targets, lambda: self.stop.wanted)
+        if gradient.stop_wanted:
+            raise KeyboardInterrupt
+        self._loss, self._norm = gradient.loss, gradient.norm
+        for what, value in (("loss", gradient.loss), ("gradient", gradient.norm)):
+            if not math.isfinite(value):
+                raise self._diverged(f"{what} of step {self.done + 1}")
+        return self._loss, self._norm
+
+    def finish_step(self) -> tuple[dict[str, float], bool]:
+        seconds, number, total = time.perf_counter() - self._began, self.done + 1, self.schedule.steps
+        eval_loss = None
+        if self.eval_rows and (
+            number % (self.plan.eval_steps or math.ceil(total / _EVALUATIONS)) == 0 or number == total
+        ):
+            eval_loss = self._mean_loss(self.eval_rows, list(range(len(self.eval_rows))))
+            if not math.isfinite(eval_loss):
+                raise self._diverged(f"evaluation loss after step {number}")
+        rate = self.plan.learning_rate * self.schedule.rate_factor(self.done)
+        step = Step(
+            number,
+            total,
+            self._loss,
+            rate,
+            int(self.rows.lengths[self.schedule.rows(self.done)].sum()),
+            seconds,
+            eval_loss,
+        )
+        self.history.append(step)
+        if eval_loss is not None and self.best_step == number:
+            self.best = {name: weight.detach().to("cpu", copy=True) for name, weight in self.learner.weights.items()}
+        self.learner.updated()
+        self.on_step(step)
+        logs = {"loss": step.loss, "grad_norm": self._norm, "learning_rate": rate}
+        return logs | ({} if eval_loss is None else {"eval_loss": eval_loss}), not self.is_over
+
+    def _own_rows(self) -> list[Row]:
+        return [self.rows[index] for index in self.ranks.share(self.schedule.rows(self.done), self.rows.lengths)]
+
+    def _mean_loss(self, rows: Tokenized, indices: list[int]) -> float:
+        stepper = self.learner.stepper
+        stepper.module.eval()
+        try:
+            own = summed_loss(stepper, rows, self.ranks.share(indices, rows.lengths), ignore)
+        finally:
+            stepper.module.train()
+        total = torch.tensor(own, device=stepper.device)
+        self.ranks.add_up([total])
+        return float(total) / int(rows.trained_counts[indices].sum())
+
+    def _give_up_something(self, error: Exception) -> None:
+        stepper, rows = self.learner.stepper, self._own_rows()
+        may_checkpoint = self.plan.recipe.gradient_checkpointing is not False
+        if stepper.shrink(rows):
+            change = f"micro-batches of at most {stepper.micro_batch_tokens:,} tokens"
+        elif may_checkpoint and not stepper.checkpointing:
+            stepper.checkpointing, change = True, "gradient checkpointing"
+        else:
+            longest = max((len(row.input_ids) for row in rows), default=0)
+            ways = ["free memory on the device"] + ["set gradient_checkpointing='auto'"] * (not may_checkpoint)
+            ways += ["set offload=True"] * (self.plan.device != "cpu" and not self.plan.offload)
+            raise ToolkitError(
+                f"Out of memory in step {self.done + 1}, with one row of {longest:,} tokens at a time and nothing left to "
+                f"give up. To continue this run, {' or '.join(ways)}. For a new one, lower max_length, quantize, "
+                "or choose a smaller model."
+            ) from error
+        self.progress(
+            Note(
+                f"Out of memory in step {self.done + 1}; doing it again with {change}. The result is the same.",
+                "warning",
+            )
+        )
+
+    def _diverged(self, what: str) -> Diverged:
+        plan = self.plan
+        overflow = "this model overflows fp16: set dtype='bf16' or 'fp32'"
+        too_fast = f"the learning rate ({plan.learning_rate:g}) is too high: try {min(plan.learning_rate / 10, 2e-4):g}"
+        if not self.done:
+            cause = (
+                overflow
+                if plan.dtype == "fp16"
+                else "the model's own weights are damaged, or the device miscalculates: run `nbtoolkit doctor`"
+            )
+        else:
+            cause = f"{too_fast}. Otherwise {overflow}" if plan.dtype == "fp16" else too_fast
+        return Diverged(f"Training stopped: the {what} is not finite (NaN or infinite). Most likely {cause}.")

@@ -1,0 +1,50 @@
+"""The processes of a data-parallel run. With one process every method is a no-op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+class Ranks:
+    def __init__(self) -> None:
+        joined = distributed.is_available() and distributed.is_initialized()
+        self.rank = distributed.get_rank() if joined else 0
+        self.count = distributed.get_world_size() if joined else 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader touches the run folder, so the others need no shared disk."""
+        return self.rank == 0
+
+    def share(self, indices: Sequence[int], lengths: Sequence[int]) -> list[int]:
+        """This rank's rows: each goes to the rank with the fewest tokens so far. None is repeated or dropped."""
+        if self.count == 1:
+            return list(indices)
+        loads, own = [0] * self.count, []
+        for index in sorted(indices, key=lambda index: -lengths[index]):
+            lightest = loads.index(min(loads))
+            loads[lightest] += int(lengths[index])
+            own += [index] * (lightest == self.rank)
+        return own
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Sum fp32 tensors over the ranks, in place and in one collective."""
+        if self.count > 1:
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            distributed.all_reduce(flat)
+            for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+    def follow(self, value: Any, tensors: Iterable[Tensor] = ()) -> Any:
+        """The leader's value; the tensors become the leader's too."""
+        if self.count == 1:
+            return value
+        box = [value]
+        distributed.broadcast_object_list(box)
+        for tensor in tensors:
+            distributed.broadcast(tensor.detach(), 0)
+        return box[0]

@@ -1,0 +1,138 @@
+"""`Run`: a training run and its folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from nbtoolkit import markup
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Step
+from nbtoolkit.files import PathLike
+from nbtoolkit.recipe import Recipe
+from nbtoolkit.training import folder
+from nbtoolkit.training.claims import is_claimed
+from nbtoolkit.training.folder import Record
+from nbtoolkit.units import format_bytes, format_seconds
+
+
+class Controls(Protocol):
+    def wait(self, timeout: float | None) -> None: ...
+    def stop(self) -> None: ...
+    def resume(self) -> None: ...
+
+
+class Run:
+    """Made by `train` and `list_runs`. It holds no model, so keeping it keeps no memory."""
+
+    def __init__(self, directory: Path, record: Record, history: list[Step]) -> None:
+        self.directory = directory
+        self._record, self._history = record, history
+        self._controls: Controls | None = None
+
+    @classmethod
+    def open(cls, directory: PathLike) -> Run:
+        """The run as its folder shows it now."""
+        path = folder.locate(directory)
+        claimed = is_claimed(path)  # Asked first, because a run that ends writes its status before it lets go.
+        record = Record.read(path)
+        if record.status == "running" and not claimed:
+            record.status = "interrupted"
+        return cls(path, record, folder.read_metrics(path))
+
+    @property
+    def status(self) -> str:
+        """One of "running", "finished", "interrupted" and "failed"."""
+        return self._record.status
+
+    @property
+    def adapter_path(self) -> Path:
+        return self.directory / folder.ADAPTER
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe.load(self.directory / folder.RECIPE)
+
+    @property
+    def losses(self) -> list[float]:
+        """One for each optimiser step, those before a resume included."""
+        return [step.loss for step in self._history]
+
+    @property
+    def eval_losses(self) -> dict[int, float]:
+        """By step."""
+        return {step.step: step.eval_loss for step in self._history if step.eval_loss is not None}
+
+    @property
+    def best_step(self) -> int | None:
+        """With early stopping, the step whose adapter was kept."""
+        return self._record.best_step
+
+    @property
+    def train_seconds(self) -> float:
+        """The time spent in steps, without loading, evaluating and saving."""
+        return sum(step.seconds for step in self._history)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(step.tokens for step in self._history) / self.train_seconds if self._history else 0.0
+
+    @property
+    def peak_bytes(self) -> int:
+        """While training: allocated tensors on a GPU, the whole process's resident memory on a CPU."""
+        return self._record.peak_bytes
+
+    def wait(self, *, timeout: float | None = None) -> Run:
+        """Block until a background run ends or `timeout` seconds pass. An error that ended it is raised here."""
+        if self._controls:
+            self._controls.wait(timeout)
+        return self
+
+    def stop(self) -> Run:
+        """Save and pause a background run."""
+        if self._controls:
+            self._controls.stop()
+        return self
+
+    def resume(self) -> Run:
+        """Go on with a paused background run."""
+        if not self._controls:
+            raise ToolkitError(
+                "Only a background run has resume(). To continue this one, make the same train call again."
+            )
+        self._controls.resume()
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        names = "directory", "adapter_path", "status", "train_seconds", "tokens_per_second", "peak_bytes", "best_step"
+        return {name: getattr(self, name) for name in (*names, "losses", "eval_losses")}
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = [("Model", self._record.model), ("Steps", f"{len(self._history):,} of {self._record.total_steps:,}")]
+        if self._history:
+            rows.append(("Loss", f"{self._history[0].loss:.3f} at first, {self._history[-1].loss:.3f} at last"))
+            rows.append(
+                ("Time", f"{format_seconds(self.train_seconds)} at {self.tokens_per_second:,.0f} tokens a second")
+            )
+            rows.append(("Peak memory", format_bytes(self.peak_bytes)))
+        if self.best_step:
+            rows.append(("Kept", f"step {self.best_step}, evaluation loss {self.eval_losses[self.best_step]:.3f}"))
+        return [*rows, ("Folder", str(self.directory))]
+
+    def __repr__(self) -> str:
+        return f"Run ({self.status})\n{markup.text_table(self._rows())}"
+
+    def _repr_html_(self) -> str:
+        return markup.card(f"Run ({self.status})", markup.table(self._rows()))
+
+
+class TrainingInterrupted(KeyboardInterrupt):
+    """Training was stopped and saved. It is a KeyboardInterrupt, so a Run All ends here."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        steps = f"{len(run.losses):,} of {run._record.total_steps:,}"
+        super().__init__(f"Stopped after step {steps} and saved in {run.directory}. The same call continues the run.")
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"TrainingInterrupted: {self}"]
