@@ -27,6 +27,10 @@ class TerminalProgress:
                 status = f"loss {event.loss:.3f}, {event.tokens / event.seconds:,.0f} tokens/s"
                 self._advance("Training", event.step, event.total_steps, status)
 
+    def follow(self, controls: Any) -> None:
+        """Close the bar whenever a background run ends."""
+        controls.on_change = self.close
+
     def _advance(self, task: str, done: int, total: int | None, status: str = "") -> None:
         if task != self._task:
             self.close()

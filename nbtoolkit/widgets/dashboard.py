@@ -1,0 +1,137 @@
+"""The live view of a training run."""
+
+from __future__ import annotations
+
+import collections
+import time
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from nbtoolkit import markup
+from nbtoolkit.events import Event, Note, Step, TrainingStarted
+from nbtoolkit.units import format_seconds
+from nbtoolkit.widgets.base import Panel
+from nbtoolkit.widgets.gauge import MemoryGauge
+from nbtoolkit.widgets.loss_chart import loss_chart
+
+if TYPE_CHECKING:
+    from nbtoolkit.training.background import Background
+
+# After each redraw, this many times its cost goes to training before the next.
+_WORK_PER_REDRAW = 150
+_RECENT_STEPS = 20
+
+
+class _Pace:
+    """Lets something run only as often as its own cost allows."""
+
+    def __init__(self) -> None:
+        self._next = self._began = 0.0
+
+    def is_due(self) -> bool:
+        self._began = time.perf_counter()
+        return self._began >= self._next
+
+    def spent(self) -> None:
+        now = time.perf_counter()
+        self._next = now + min(_WORK_PER_REDRAW * (now - self._began), 15)
+
+
+class Dashboard(Panel):
+    """A listener. It redraws on events, because some front ends show no update that comes from another thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.status, self.chart, self.notes = ipywidgets.HTML(), ipywidgets.HTML(), ipywidgets.HTML()
+        self.bar = ipywidgets.IntProgress(max=1, layout={"width": "auto", "margin": "0 2px"})
+        self.stop_button = ipywidgets.Button(description="Stop", tooltip="Save and pause the run")
+        self.resume_button = ipywidgets.Button(description="Resume", disabled=True)
+        self.buttons = ipywidgets.HBox([self.stop_button, self.resume_button], layout={"display": "none"})
+        self.gauge: MemoryGauge | None = None
+        self.losses: list[float] = []
+        self._eval_losses: dict[int, float] = {}
+        self._recent: collections.deque[Step] = collections.deque(maxlen=_RECENT_STEPS)
+        self._state, self._text_pace, self._chart_pace = "Preparing", _Pace(), _Pace()
+        self._draw_status()
+        self.show(self.status, self.bar, self.chart, self.buttons, self.notes)
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Note):
+            self.notes.value += markup.notice(event.severity, event.message)
+        elif isinstance(event, TrainingStarted):
+            self._begin(event)
+        elif isinstance(event, Step):
+            self._advance(event)
+
+    def follow(self, controls: Background) -> None:
+        """Show the buttons of a background run. A click cannot reach a blocking one."""
+
+        def stop(button: object) -> None:
+            self.stop_button.disabled, self._state = True, "Stopping"
+            self._draw_status()
+            controls.request_stop()
+
+        def changed() -> None:
+            status = controls.run.status
+            self.stop_button.disabled = status != "running"
+            self.resume_button.disabled = status in ("running", "finished")
+            if status != "running":
+                self.losses, self.bar.max = controls.run.losses, controls.run._record.total_steps
+                self.finish(status.capitalize())
+
+        self.stop_button.on_click(self.guarded(stop))
+        self.resume_button.on_click(self.guarded(lambda button: controls.resume()))
+        self.buttons.layout.display = None
+        controls.on_change = changed
+
+    def finish(self, state: str | None = None) -> None:
+        self._state = state or ("Finished" if len(self.losses) == self.bar.max else "Stopped")
+        self._draw_status()
+        self._draw_chart()
+        if self.gauge:
+            self.gauge.stop()
+
+    def _begin(self, event: TrainingStarted) -> None:
+        self._state, self.losses, self.bar.max = "Training", list(event.losses), event.total_steps
+        self._recent.clear()
+        self.gauge = self.gauge or MemoryGauge(device=event.device)
+        self.gauge.predicted_peak = event.predicted_peak_bytes
+        self.gauge.start()
+        self.show(self.status, self.bar, self.chart, self.gauge, self.buttons, self.notes)
+        self._draw_status()
+
+    def _advance(self, step: Step) -> None:
+        self.losses.append(step.loss)
+        self._recent.append(step)
+        if step.eval_loss is not None:
+            self._eval_losses[step.step] = step.eval_loss
+        if self._text_pace.is_due():
+            self._draw_status()
+            if self.gauge:
+                self.gauge.refresh()
+            self._text_pace.spent()
+        if self._chart_pace.is_due():
+            self._draw_chart()
+            self._chart_pace.spent()
+
+    def _draw_status(self) -> None:
+        self.bar.value = len(self.losses)
+        self.status.value = markup.tag("div", self.summary(), style="font-variant-numeric:tabular-nums;line-height:1.6")
+
+    def _draw_chart(self) -> None:
+        if self.losses:
+            self.chart.value = loss_chart({"training": self.losses}, eval_losses=self._eval_losses, steps=self.bar.max)
+
+    def summary(self) -> str:
+        parts = [self._state]
+        if self._state != "Preparing":
+            parts.append(f"step {len(self.losses):,} of {self.bar.max:,}")
+        parts += [f"loss {loss:.3f}" for loss in self.losses[-1:]]
+        parts += [f"evaluation loss {loss:.3f}" for loss in list(self._eval_losses.values())[-1:]]
+        if recent := list(self._recent):
+            seconds = sum(step.seconds for step in recent)
+            parts.append(f"{sum(step.tokens for step in recent) / seconds:,.0f} tokens a second")
+            if self._state == "Training":
+                parts.append(f"{format_seconds((self.bar.max - len(self.losses)) * seconds / len(recent))} left")
+        return " · ".join(parts)

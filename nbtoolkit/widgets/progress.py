@@ -1,0 +1,81 @@
+"""The listener for a notebook: notes as lines, a bar for a slow task, and the dashboard for training."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+from IPython.display import display
+
+from nbtoolkit import markup
+from nbtoolkit.events import Event, Note, Progress, TrainingStarted
+
+if TYPE_CHECKING:
+    from nbtoolkit.training.background import Background
+    from nbtoolkit.widgets.dashboard import Dashboard
+
+_PATIENCE_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
+
+
+class TaskBar(ipywidgets.HTML):
+    """One line for whichever task is under way."""
+
+    def advance(self, event: Progress) -> None:
+        filled = markup.tag(
+            "div", style=f"height:6px;background:{markup.BLUE};width:{event.done / (event.total or 1e99):.0%}"
+        )
+        track = markup.tag("div", filled, style=f"background:{markup.SHADE};max-width:520px")
+        self.value = markup.muted(
+            f"{event.task}: {event.done:,}" + (f" of {event.total:,}" if event.total else ""), track
+        )
+
+    def __repr__(self) -> str:
+        return ""
+
+
+class NotebookProgress:
+    def __init__(self) -> None:
+        self._dashboard: Dashboard | None = None
+        self._bar: TaskBar | None = None
+        self._shown: Any = None
+        self._next_draw = time.monotonic() + _PATIENCE_SECONDS
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, TrainingStarted):
+            self._show_dashboard()
+        if isinstance(event, Note) and not (self._dashboard and self._dashboard.buttons.layout.display is None):
+            # As an output of its own, a note stays in the saved notebook. A background run has no cell to write to.
+            display({"text/html": markup.notice(event.severity, event.message), "text/plain": event.message}, raw=True)
+        elif self._dashboard:
+            self._dashboard(event)
+        elif isinstance(event, Progress) and time.monotonic() >= self._next_draw:
+            self._next_draw = time.monotonic() + _REDRAW_SECONDS
+            if self._bar is None:
+                self._bar = TaskBar()
+                self._shown = display(self._bar, display_id=True)
+            self._bar.advance(event)
+
+    def follow(self, controls: Background) -> None:
+        self._show_dashboard().follow(controls)
+
+    def close(self) -> None:
+        self._remove_bar()
+        if self._dashboard:
+            self._dashboard.finish()
+            self._shown.update(self._dashboard)  # What a static viewer shows is now the outcome.
+
+    def _show_dashboard(self) -> Dashboard:
+        from nbtoolkit.widgets.dashboard import Dashboard
+
+        if self._dashboard is None:
+            self._remove_bar()
+            self._dashboard = Dashboard()
+            self._shown = display(self._dashboard, display_id=True)
+        return self._dashboard
+
+    def _remove_bar(self) -> None:
+        if self._bar is not None:
+            self._shown.update({"text/plain": ""}, raw=True)
+            self._bar.close()
+            self._bar = None
