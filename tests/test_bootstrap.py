@@ -139,5 +139,10 @@ def test_real_installs(tmp_path, monkeypatch, capfd):
     status, installed, output = run()
     assert (status, installed) == (0, ["demo-1", "helper-1", "torch-2.9.1+rocm6.3"]), output
 
+    # The default index's wheel carries no tag, and must win over the tagged CPU wheel beside it.
+    gpus[:] = [nvidia("sm_86", "580.65")]
+    status, installed, output = run()
+    assert (status, installed) == (0, ["demo-1", "helper-1", "torch-2.13.0"]), output
+
     status, unchanged, output = run("--torch", "rocm7.2")
     assert (status, unchanged) == (1, installed) and "Could not install torch's rocm7.2 build" in output

@@ -92,5 +92,5 @@ def cpu_fallback_warning(machine: Machine) -> str | None:
     if usable_devices(machine):
         return None
     causes = dict.fromkeys(str(finding) for check in _ACCESS_CHECKS for finding in check(machine))
-    opening = "Running on the CPU although this machine has a GPU, which is many times slower."
+    opening = "This machine has a GPU, but the work runs on the CPU, which is many times slower."
     return "\n".join([opening, *causes, "nbt.doctor() checks again."]) if causes else None

@@ -183,7 +183,7 @@ KINDS = {
         "pip install --upgrade transformers peft trl accelerate datasets",
         restart=True,
     ),
-    r"lib(cud|cublas|nccl|nvJitLink|amdhip|hipblas|rocblas|hsa|torch)\S*: (cannot open shared|undefined symbol)": _error(
+    r"lib(cud|cublas|nccl|nvJit|amdhip|hipblas|rocblas|hsa|torch)\S*: (cannot open shared|undefined symbol)": _error(
         "A GPU library is missing or of another version: a package was built for another CUDA or ROCm than torch.",
         f"{_DOCTOR}\n# also try without LD_LIBRARY_PATH, which can put the system's libraries before torch's",
         restart=True,

@@ -101,6 +101,36 @@ def test_a_variable_set_too_late_does_not_pass_for_a_fix(two_cards, monkeypatch)
     assert two_cards.tried and all("HSA_ENABLE_SDMA" not in env for env in two_cards.tried)
 
 
+def test_nvidia_cards_are_matched_by_uuid_and_a_mig_slice_is_asked_directly(two_cards, monkeypatch):
+    def properties(device):
+        uuid = {"cuda:0": "slice", "cuda:1": "ab12"}[device]
+        return SimpleNamespace(name="A100", major=8, minor=0, total_memory=20 * GIB, uuid=uuid)
+
+    seen = [Sighting(SystemGpu("nvidia", "sm_80"), ("0000:3b:00", "ab12"), 20 * GIB, 19 * GIB, 7, 40)]
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.cuda, "utilization", lambda device: __import__("an_absent_nvml"))
+    monkeypatch.setattr(system, "find_gpus", lambda: seen)
+    monkeypatch.setattr(sensors, "recent_sightings", lambda: seen)
+    devices = hw.probe(trials=False).devices
+    assert [(device.arch, device.free_bytes) for device in devices] == [("sm_80", 10 * GIB), ("sm_80", 19 * GIB)]
+    assert hw.read_memory("cuda:1") == hw.Reading(0, GIB, 0, 20 * GIB, 7, 40) and two_cards.contexts == ["cuda:0"]
+
+
+def test_an_intel_gpu_that_cannot_tell_its_free_memory(two_cards, monkeypatch):
+    def unsupported(device):
+        raise RuntimeError("The device doesn't support querying the available free memory.")
+
+    arc = SimpleNamespace(name="Arc", total_memory=8 * GIB, has_bfloat16_conversions=True, is_integrated_gpu=True)
+    for name in ("is_available", "init", "memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.xpu, name, getattr(torch.cuda, name))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda device: arc)
+    monkeypatch.setattr(torch.xpu, "mem_get_info", unsupported)
+    assert hw.probe(trials=False).devices == (hw.Device("xpu:0", "Arc", "xe", 8 * GIB, 8 * GIB, integrated=True),)
+
+
 def test_apple_memory_is_the_smaller_of_the_gpus_share_and_what_is_free(monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 10 * GIB)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 2 * GIB)
