@@ -19,6 +19,9 @@ COMMANDS = {
     "train": "fine-tune a model",
     "generate": "answer prompts with a model or a run",
     "evaluate": "score a run against its base model",
+    "export": "write a run as an adapter, a merged model or a GGUF file",
+    "launch": "train on several devices, or write a job for a cluster",
+    "notebooks": "copy the example notebooks to a folder",
 }
 
 
