@@ -12,7 +12,7 @@ from nbtoolkit.hardware.machine import Machine
 from nbtoolkit.hardware.system import ROOT, read
 
 DRIVE = Path("/content/drive")
-_WORKBENCH_HOME = "/opt/app-root/src"
+WORKBENCH_HOME = Path("/opt/app-root/src")
 _FLEETING_FILE_SYSTEMS = ("overlay", "tmpfs", "ramfs", "rootfs")
 
 
@@ -29,8 +29,8 @@ def folder_warning(machine: Machine, output_dir: PathLike, *, root: Path = ROOT)
             return f"{lost} this Kaggle session ends, unless you save a version or turn on Persistence for files."
         case "binder":
             return f"{lost} this Binder ends, after ten idle minutes. Export the adapter and download it."
-        case "openshift-ai" if not (folder.is_relative_to(_WORKBENCH_HOME) or _is_volume(folder, root)):
-            return f"{lost} the workbench stops. Put output_dir on the persistent volume, under {_WORKBENCH_HOME}."
+        case "openshift-ai" if not (folder.is_relative_to(WORKBENCH_HOME) or _is_volume(folder, root)):
+            return f"{lost} the workbench stops. Put output_dir on the persistent volume, under {WORKBENCH_HOME}."
     return None
 
 

@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+
+from nbtoolkit.errors import ToolkitError
+
+
+class PeerLost(ToolkitError):
+    """Another rank has gone. Its own error is the one that tells why."""
+
+
+@contextlib.contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # gloo has no class of its own for a closed connection.
+        if not any(sign in str(error) for sign in ("by peer", "Broken pipe", "remote process exited")):
+            raise
+        raise PeerLost("Another process of this job has ended, so this one stops.") from error
 
 
 class Ranks:
@@ -35,7 +52,8 @@ class Ranks:
         """Sum fp32 tensors over the ranks, in place and in one collective."""
         if self.count > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
-            distributed.all_reduce(flat)
+            with _together():
+                distributed.all_reduce(flat)
             for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
@@ -44,7 +62,16 @@ class Ranks:
         if self.count == 1:
             return value
         box = [value]
-        distributed.broadcast_object_list(box)
-        for tensor in tensors:
-            distributed.broadcast(tensor.detach(), 0)
+        with _together():
+            distributed.broadcast_object_list(box)
+            for tensor in tensors:
+                distributed.broadcast(tensor.detach(), 0)
         return box[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the order of the ranks."""
+        values = [value] * self.count
+        if self.count > 1:
+            with _together():
+                distributed.all_gather_object(values, value)
+        return values

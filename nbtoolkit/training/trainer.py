@@ -61,6 +61,9 @@ class StepTrainer(SFTTrainer):
     def _send_telemetry(self) -> None:
         """Nothing is sent."""
 
+    def store_flos(self) -> None:
+        """This is the Trainer's only collective. Without it, one rank may call `train()` again alone."""
+
     def _wrap_model(self, model: Any, training: bool = True, dataloader: Any = None) -> Any:
         return self.model.base_model  # accelerate prepares only the model itself.
 

@@ -1,0 +1,78 @@
+"""``nbtoolkit launch``"""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from typing import Any
+
+from nbtoolkit import api
+from nbtoolkit.cli.data_arguments import add_data_arguments, data_from
+from nbtoolkit.cli.outcome import Outcome
+from nbtoolkit.cli.recipe_arguments import add_recipe_arguments, recipe_from
+from nbtoolkit.cluster import TARGETS
+from nbtoolkit.errors import ToolkitError
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "nodes": {"type": int, "help": "how many machines"},
+    "name": {"help": "how the job's name begins"},
+    "directory": {"help": "where the job's folder goes (default: jobs)"},
+    "hours": {"type": float, "help": "slurm, sagemaker: the time limit"},
+    "cpus": {"type": int, "help": "slurm, kubeflow: cores on each node"},
+    "memory": {"help": "slurm, kubeflow: RAM on each node"},
+    "image": {"help": "kubeflow, sagemaker: the container image"},
+    "account": {"help": "slurm: the account to charge"},
+    "partition": {"help": "slurm: the partition"},
+    "directives": {"action": "append", "help": "slurm: one more #SBATCH option, as --directives=--qos=high"},
+    "setup": {"action": "append", "help": "slurm: a line of shell to run first; may be repeated"},
+    "python": {"type": shlex.split, "help": "slurm: the command that starts Python on a node"},
+    "volume": {"help": "kubeflow: the volume claim that holds the job and the runs"},
+    "mount_path": {"help": "kubeflow: where that volume is mounted here"},
+    "vendor": {"help": "kubeflow: nvidia or amd"},
+    "runtime": {"help": "kubeflow: the ClusterTrainingRuntime"},
+    "namespace": {"help": "kubeflow: the namespace"},
+    "shared_memory": {"help": "kubeflow: the size of /dev/shm"},
+    "token_secret": {"help": "kubeflow: a Secret with the key HF_TOKEN"},
+    "volume_field": {"help": "kubeflow: runtimePatches, podTemplateOverrides or podSpecOverrides"},
+    "role": {"help": "sagemaker: the execution role's ARN"},
+    "bucket": {"help": "sagemaker: the S3 bucket"},
+    "region": {"help": "sagemaker: the region"},
+    "instance_type": {"help": "sagemaker: the instance type"},
+    "disk_gb": {"type": int, "help": "sagemaker: the volume's size"},
+    "spot": {"action": "store_const", "const": True, "help": "sagemaker: use spot instances"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("data", metavar="DATA", help="the training data")
+    parser.add_argument("--target", choices=TARGETS, default="local", help="where to train (default: local)")
+    parser.add_argument("--processes", type=int, help="on each node (default for local: one for each GPU)")
+    parser.add_argument("--eval-data", metavar="DATA", help="rows to measure the evaluation loss on")
+    parser.add_argument("--no-resume", action="store_true", help="start afresh even if a matching run exists")
+    parser.add_argument("--force", action="store_true", help="try even if the plan does not fit")
+    add_data_arguments(parser)
+    group = parser.add_argument_group("cluster jobs")
+    group.add_argument("--submit", action="store_true", help="submit the job as well as write it")
+    for name, settings in _OPTIONS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def run(args: argparse.Namespace) -> Outcome:
+    if args.submit and args.target == "local":
+        raise ToolkitError("--submit is for a cluster job. Add --target, or leave it out to train here.")
+    result = api.launch(
+        recipe_from(args),
+        data_from(args.data, args),
+        target=args.target,
+        processes=args.processes,
+        eval_data=data_from(args.eval_data, args) if args.eval_data else None,
+        resume=not args.no_resume,
+        force=args.force,
+        **{name: value for name in _OPTIONS if (value := getattr(args, name)) is not None},
+    )
+    if args.target == "local":
+        return Outcome(repr(result), result.to_dict())
+    submitted = result.submit() if args.submit else None
+    text = f"Submitted {result.path} as {submitted}." if args.submit else f"{result!r}\nHere, submit() is --submit."
+    return Outcome(text, result.to_dict() | {"submitted": submitted})

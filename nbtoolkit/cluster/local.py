@@ -1,0 +1,123 @@
+"""Training on this machine under torchrun, while this process watches."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbtoolkit import hardware
+from nbtoolkit.cluster import placement
+from nbtoolkit.cluster.orders import Order
+from nbtoolkit.cluster.reports import Follower
+from nbtoolkit.events import Listener, Note, ignore
+from nbtoolkit.hardware import Machine
+from nbtoolkit.hardware.storage import folder_warning
+from nbtoolkit.training.run import Run, TrainingInterrupted
+from nbtoolkit.training.stopping import signals_handled
+
+_POLL_SECONDS = 0.1
+_SAVING_SECONDS = 120
+
+
+def start(order: Order, progress: Listener) -> Run:
+    machine = hardware.probe()  # The ranks read these trials from the cache.
+    processes = order.processes or len(placement.devices_for(machine, order.recipe.device))
+    order.check_spread(processes, 1, progress)
+    placement.require_devices(machine, order.recipe.device, processes)
+    if warning := folder_warning(machine, order.recipe.output_dir):
+        progress(Note(warning, "warning"))
+    with tempfile.TemporaryDirectory(prefix="nbtoolkit-launch-") as name:
+        folder = Path(name)
+        order.save(folder)
+        follower = Follower(folder, processes, progress)
+        progress(Note(f"Starting {processes} process{'es' * (processes > 1)} under torchrun."))
+        torchrun = _Torchrun(folder, processes, machine)
+        torchrun.follow(follower)
+        if follower.directory and (follower.has_ended or torchrun.interrupts):
+            run = Run.open(follower.directory)
+            if run.status == "finished":
+                return run
+            if follower.has_ended:
+                raise TrainingInterrupted(run)
+        if torchrun.interrupts:
+            kept = f"The last checkpoint is in {follower.directory}." if follower.directory else "No step had begun."
+            raise KeyboardInterrupt(f"Stopped without saving. {kept}")
+        raise follower.failure(torchrun.log.read_text(encoding="utf-8", errors="replace"))
+
+
+class _Torchrun:
+    def __init__(self, folder: Path, processes: int, machine: Machine) -> None:
+        self.log, self.interrupts = folder / "torchrun.log", 0
+        self._stop_file, self._environment = folder / "stop", _environment(machine, processes)
+        self._command = [
+            *(sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={processes}"),
+            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1", "--local-addr=127.0.0.1"),
+            *(f"--log-dir={folder}", "-m", "nbtoolkit.cluster.worker", str(folder), f"--reports={folder}"),
+            *(f"--stop-file={self._stop_file}", f"--owner={os.getpid()}"),
+        ]
+
+    def follow(self, follower: Follower) -> None:
+        """Returns, or raises, only when no process is left. The first interrupt saves; a second one kills."""
+        with self.log.open("wb") as log, signals_handled((signal.SIGINT, signal.SIGTERM), self._on_signal):
+            # In a session of its own, because Jupyter interrupts the kernel's whole process group.
+            child = psutil.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            family = {child}
+            try:
+                self._wait(child, family, follower, float("inf"))
+            except BaseException:  # From the listener. The work so far is still worth saving.
+                follower.progress = ignore
+                self._on_signal()
+                self._wait(child, family, follower, time.monotonic() + _SAVING_SECONDS)
+                raise
+            finally:
+                for process in family:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                child.wait()
+
+    def _wait(self, child: psutil.Popen, family: set[Any], follower: Follower, deadline: float) -> None:
+        while child.poll() is None and time.monotonic() < deadline:
+            if not follower.directory or self.interrupts:
+                with contextlib.suppress(psutil.Error):
+                    family.update(child.children())
+            follower.poll()
+            if self.interrupts > bool(follower.directory):
+                break
+            time.sleep(_POLL_SECONDS)
+        follower.poll()
+
+    def _on_signal(self, *_: object) -> None:
+        self.interrupts += 1
+        self._stop_file.touch()
+
+
+def _environment(machine: Machine, processes: int) -> dict[str, str]:
+    # PET_ variables belong to a cluster job around this one.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    defaults = {"OMP_NUM_THREADS": str(max(1, machine.cpu.cores // processes))}
+    for _, interface in socket.if_nameindex():
+        if interface in (
+            "lo",
+            "lo0",
+        ):  # Otherwise gloo needs the host's name to resolve, which in containers it may not.
+            defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
+    # The ranks import what this process would, even a toolkit that is only on its path.
+    path = dict.fromkeys(filter(None, [*sys.path, str(Path(__file__).parents[2])]))
+    return defaults | env | {"PYTHONPATH": os.pathsep.join(path), "PYTHONSAFEPATH": "1"}

@@ -1,0 +1,92 @@
+"""An sbatch script: one task on each node, in which torchrun starts one process for each GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbtoolkit.cluster import checks
+from nbtoolkit.cluster.orders import Order
+from nbtoolkit.cluster.written import ENTRY, ClusterJob, run_client, write_job
+from nbtoolkit.events import Listener
+from nbtoolkit.files import PathLike
+
+_CORES_PER_PROCESS = 7  # LUMI's 56 usable cores over its 8 GPUs.
+_SAVING_SECONDS = 300
+_WORD = r"[\w.,:@+-]+", "a name made of letters, digits and . , : @ + - _"
+_BODY = """
+set -eo pipefail
+cd {folder}
+
+# Slurm's device masks are left as they are: each process picks its GPU within them.
+PET_MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+PET_MASTER_PORT=${{MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}
+export PET_MASTER_ADDR PET_MASTER_PORT
+
+# Shortly before the time limit, this file has the run save and stop. Submitting again continues it.
+rm -f "stop-$SLURM_JOB_ID"
+trap 'touch "stop-$SLURM_JOB_ID"' USR1
+srun --kill-on-bad-exit=1 --cpus-per-task={cpus} {command} &
+step=$!
+while kill -0 "$step" 2>/dev/null; do
+    wait "$step" || true  # The signal ends a wait early.
+done
+wait "$step"
+"""
+
+
+def start(
+    order: Order,
+    progress: Listener,
+    *,
+    nodes: int = 1,
+    hours: float = 4,
+    account: str | None = None,
+    partition: str | None = None,
+    cpus: int | None = None,
+    memory: str | None = None,
+    directives: Sequence[str] = (),
+    setup: Sequence[str] = (),
+    python: str | Sequence[str] = sys.executable,
+    name: str | None = None,
+    directory: PathLike = "jobs",
+) -> ClusterJob:
+    """`setup` is the one option that is shell code. `python` may be a list, such as a container's command."""
+    processes, minutes = order.processes or 1, checks.minutes(hours)
+    order.check_spread(processes, checks.count("nodes", nodes), progress)
+    cpus = checks.count("cpus", _CORES_PER_PROCESS * processes if cpus is None else cpus)
+    settings = {
+        "nodes": nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": None if order.recipe.device == "cpu" else processes,
+        "cpus-per-task": cpus,
+        "mem": None if memory is None else checks.text("memory", memory, r"\d+[KMGT]?", "a size such as '480G'"),
+        "time": f"{minutes // 60}:{minutes % 60:02}:00",
+        "account": None if account is None else checks.text("account", account, *_WORD),
+        "partition": None if partition is None else checks.text("partition", partition, *_WORD),
+        "signal": f"B:USR1@{min(_SAVING_SECONDS, minutes * 30)}",
+        "output": "slurm-%j.out",
+    }
+    lines = [f"--{key}={value}" for key, value in settings.items() if value is not None]
+    for directive in checks.texts("directives", directives):
+        lines.append(checks.text("A directive", directive, r"--[a-z-]+(=[!-~]+)?", "one option such as '--qos=high'"))
+    commands, interpreter = checks.texts("setup", setup), checks.texts("python", python)
+    if not all(interpreter or [""]):
+        raise checks.refused("python", python, "an interpreter's path, or the words of a command that starts one")
+
+    def render(folder: Path) -> str:
+        header = "".join(f"#SBATCH {line}\n" for line in (f"--job-name={folder.name}", *lines))
+        command = shlex.join([*interpreter, str(folder / ENTRY), "slurm"])
+        body = _BODY.format(folder=shlex.quote(str(folder)), cpus=cpus, command=command)
+        return f"#!/bin/bash\n{header}" + "".join(f"\n{line}" for line in commands) + "\n" * bool(commands) + body
+
+    order = dataclasses.replace(order, processes=processes)
+    path = write_job(order, checks.path("directory", directory), name, "job.sbatch", render)
+    return ClusterJob("slurm", path.parent.name, path, _submit, "Submit it with submit(), or with sbatch.")
+
+
+def _submit(path: Path) -> str:
+    return run_client(["sbatch"], ["--parsable", path.name], path).rpartition("\n")[2].partition(";")[0]

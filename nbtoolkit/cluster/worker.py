@@ -1,0 +1,154 @@
+"""One rank of a job: ``torchrun -m nbtoolkit.cluster.worker FOLDER``."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import datetime
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+from torch import distributed
+
+from nbtoolkit import hardware
+from nbtoolkit.cluster import placement
+from nbtoolkit.cluster.orders import Order
+from nbtoolkit.cluster.reports import Reporter
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Listener, Note
+from nbtoolkit.files import staged
+from nbtoolkit.hardware import Machine
+from nbtoolkit.model import loading, residents
+from nbtoolkit.planning import Plan, make_plan
+from nbtoolkit.training import folder
+from nbtoolkit.training.job import Job
+from nbtoolkit.training.ranks import PeerLost, Ranks
+from nbtoolkit.training.run import Run, TrainingInterrupted
+from nbtoolkit.units import parse_bytes
+
+STOPPED = 75  # EX_TEMPFAIL: a scheduler must not take a saved but unfinished run for a complete one.
+_PATIENCE = datetime.timedelta(hours=1)  # One node may still be downloading the model. A dead one is noticed at once.
+_WATCH_SECONDS = 0.1
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="a job's folder, as launch writes it")
+    parser.add_argument("--data", type=Path, help="where the job's data folder is, if not inside it")
+    parser.add_argument("--model", help="where the model is, if not where the recipe says")
+    parser.add_argument("--output-dir", help="where runs go, if not where the recipe says")
+    parser.add_argument("--deliver", type=Path, help="copy the run here at the end, without its checkpoints")
+    parser.add_argument("--reports", type=Path, help="write events and errors here for a launcher")
+    parser.add_argument("--failure-file", type=Path, help="write the error's message here")
+    parser.add_argument("--stop-file", type=Path, help="save and stop once this file exists")
+    parser.add_argument("--owner", type=int, help="save and stop once this process has ended")
+    args = parser.parse_args()
+    reporter = Reporter(int(os.environ.get("RANK", 0)), args.reports)
+    try:
+        run = _work(args, reporter)
+    except Exception as error:
+        if not isinstance(error, ToolkitError):
+            traceback.print_exc()
+        message = reporter.failed(error)
+        if args.failure_file and not isinstance(error, PeerLost):
+            args.failure_file.write_text(message, encoding="utf-8")
+        return 2 if isinstance(error, ToolkitError) else 1
+    return 0 if run.status == "finished" else STOPPED
+
+
+def _work(args: argparse.Namespace, reporter: Reporter) -> Run:
+    # Until there is a Job there is nothing to save.
+    ways_to_stop: list[Callable[[], None]] = [lambda: os.kill(os.getpid(), signal.SIGTERM)]
+    if reporter.rank == 0:
+        threading.Thread(target=_watch, args=(args, lambda: ways_to_stop[-1]()), daemon=True).start()
+    order = Order.load(args.folder, data=args.data)
+    moved = {name: value for name in ("model", "output_dir") if (value := getattr(args, name))}
+    order = dataclasses.replace(order, recipe=order.recipe.replace(**moved))
+    machine, neighbours = hardware.probe(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = order.recipe.device  # Alone, a process may take the best card, or spread the layers over several.
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        device = placement.device_of(machine, device, int(os.environ.get("LOCAL_RANK", 0)), neighbours)
+        if ":" in device:
+            torch.get_device_module(torch.device(device)).set_device(device)
+        distributed.init_process_group(placement.backend_for(device), timeout=_PATIENCE)
+    ranks = Ranks()
+    plan = agreed_plan(order, machine, device, neighbours, ranks, reporter)
+    model = loading.load(plan, reporter, force=order.force, quantized=True)
+    if len(set(ranks.gather(model._digest))) > 1:
+        raise ToolkitError(f"The nodes have different weights under the name {plan.model}. Give them all the same.")
+    job = Job(model, order.data, order.eval_data, reporter, resume=order.resume)
+    ways_to_stop.append(job.stop.request)
+    if ranks.leads and not (job.run.directory / folder.METRICS).exists():
+        order.recipe.save(job.run.directory / folder.RECIPE)  # As it was asked for, without this rank's share.
+    try:
+        job.execute()
+    except TrainingInterrupted as stop:
+        if ranks.leads:
+            reporter(Note(f"Stopped after step {len(stop.run.losses):,} and saved in {stop.run.directory}."))
+    if ranks.leads:
+        if args.deliver:
+            _deliver(job.run, args.deliver)
+        reporter.ended(job.run)
+    if ranks.count > 1:
+        with contextlib.suppress(PeerLost):
+            ranks.gather(None)  # The first rank to leave would bring the others down while the leader is saving.
+        distributed.destroy_process_group()
+    return job.run
+
+
+def agreed_plan(order: Order, machine: Machine, device: str, neighbours: int, ranks: Ranks, progress: Listener) -> Plan:
+    """This rank's plan, with one dtype and one quantization for all. The rest changes only rounding."""
+    recipe, occupancy = order.recipe.replace(device=device), residents.occupancy(machine)
+    if device == "cpu" and neighbours > 1:
+        share = machine.cpu.free_bytes // neighbours + occupancy.process_bytes
+        recipe = recipe.replace(memory_limit=min(share, parse_bytes(recipe.memory_limit or share)))
+    plan = make_plan(recipe, order.data, machine, occupancy, progress=progress)
+    if ranks.count == 1:
+        return plan
+    if order.recipe.device == "auto" and (warning := hardware.cpu_fallback_warning(machine)):
+        progress(Note(warning, "warning"))
+    if len(kinds := set(ranks.gather(device.partition(":")[0]))) > 1:
+        raise ToolkitError(f"The nodes would train on {' and '.join(sorted(kinds))}. Run `nbtoolkit doctor` on each.")
+    for field, common in (("dtype", placement.common_dtype), ("quantization", placement.common_quantization)):
+        choices = ranks.gather(getattr(plan, field))
+        if len(set(choices)) > 1 and ranks.leads:
+            progress(Note(f"The devices differ, so all use the {field} that suits each of them: {common(choices)}."))
+        if field == "quantization" or len(set(choices)) > 1:  # Training fits the plan again, and must keep to this.
+            recipe = recipe.replace(**{field: common(choices)})
+            plan = make_plan(recipe, order.data, machine, occupancy)
+    if plan.quantization != "none" and order.recipe.quantization == "auto" and ranks.leads:
+        progress(Note(f"The weights are quantized to {plan.quantization}, so that each process has room for them."))
+    return plan
+
+
+def _watch(args: argparse.Namespace, stop: Callable[[], None]) -> None:
+    """A file reaches the leader once and through any launcher, which a signal does not."""
+    while not (args.stop_file and args.stop_file.exists()) and (not args.owner or _is_alive(args.owner)):
+        time.sleep(_WATCH_SECONDS)
+    stop()
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _deliver(run: Run, destination: Path) -> None:
+    with staged(destination / "run") as scratch:
+        shutil.copytree(run.directory, scratch, ignore=shutil.ignore_patterns(folder.CHECKPOINTS))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

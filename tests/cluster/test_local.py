@@ -1,0 +1,107 @@
+import json
+import os
+import signal
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import nbtoolkit as nbt
+from nbtoolkit import cli
+from nbtoolkit.cluster.reports import Follower, Reporter
+from nbtoolkit.events import Note, Step, TrainingStarted
+
+
+def workers():
+    return [child for child in psutil.Process().children(recursive=True) if "cluster.worker" in str(child.cmdline())]
+
+
+def test_one_run_survives_an_error_a_kill_and_an_interrupt_with_the_curve_of_one_process(reference, faults, capsys):
+    """One story, because each launch pays for its ranks' imports."""
+    recipe, events = reference.recipe, []
+
+    def launch(processes, listener=events.append):
+        events.clear()
+        return nbt.launch(recipe, reference.data, eval_data=reference.eval_data, processes=processes, progress=listener)
+
+    def steps():
+        return [event.step for event in events if isinstance(event, Step)]
+
+    faults("1:2=oom 1:5=raise")
+    with pytest.raises(nbt.ToolkitError, match="Rank 1 failed: ZeroDivisionError: this rank's own fault") as caught:
+        launch(2)
+    assert "in faulty" in str(caught.value.__cause__)
+    assert steps() == [1, 2, 3, 4]
+    assert any("Out of memory in step 2" in event.message for event in events if isinstance(event, Note))
+
+    def interrupt(event):
+        events.append(event)
+        if isinstance(event, Step):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    faults("0:6=await-stop")
+    with pytest.raises(nbt.TrainingInterrupted) as stopped:
+        launch(1, interrupt)
+    assert [len(event.losses) for event in events if isinstance(event, TrainingStarted)] == [4]
+    assert (steps(), stopped.value.run.status) == ([5], "interrupted")
+
+    faults("1:7=kill")
+    with pytest.raises(nbt.ToolkitError, match=r"Rank 1 was killed by SIGKILL.*the same call continues it"):
+        launch(2)
+    assert steps() == [6]
+    assert not workers()
+
+    faults("")
+    files = [recipe.save("recipe.toml"), reference.data.save("train.jsonl"), reference.eval_data.save("eval.jsonl")]
+    capsys.readouterr()
+    assert cli.main(["launch", *map(str, files[:2]), f"--eval-data={files[2]}", "--processes=1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["status"] == "finished"
+    (run,) = nbt.list_runs()
+    assert run.losses == pytest.approx(reference.run.losses, rel=1e-4)
+    assert run.eval_losses == pytest.approx(reference.run.eval_losses, rel=1e-4)
+    assert run.recipe == recipe.replace(output_dir=os.path.realpath("runs"))
+    ours, theirs = (load_file(item.adapter_path / "adapter_model.safetensors") for item in (run, reference.run))
+    assert_close(ours, theirs, atol=2e-4, rtol=0)
+
+
+def test_an_interrupt_before_the_first_step_leaves_no_process(reference, monkeypatch):
+    def poll(follower):
+        if len(workers()) > 1:  # torchrun and its rank
+            seen.extend(workers())
+            os.kill(os.getpid(), signal.SIGINT)
+
+    seen = []
+    monkeypatch.setattr(Follower, "poll", poll)
+    with pytest.raises(KeyboardInterrupt, match="No step had begun"):
+        nbt.launch(reference.recipe, reference.data, progress=None)
+    psutil.wait_procs(seen, timeout=1)
+    assert all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in seen)
+
+
+def test_the_follower_waits_for_whole_lines_and_tells_each_warning_once(tmp_path):
+    events = []
+    follower = Follower(tmp_path, 2, events.append)
+    for rank in (0, 1):
+        Reporter(rank, tmp_path)(Note("Two rows are cut.", "warning"))
+    Reporter(0, tmp_path)(TrainingStarted(str(tmp_path), "cpu", 3, (2.0,)))
+    first, second = (json.dumps(vars(Step(step, 3, 1.5, 0.1, 10, 0.5))) + "\n" for step in (1, 2))
+    (tmp_path / "metrics.jsonl").write_text(first + second[:20])
+    follower.poll()
+    assert [type(event) for event in events] == [Note, TrainingStarted]
+    (tmp_path / "metrics.jsonl").write_text(first + second)
+    follower.poll()
+    follower.poll()
+    assert [event.step for event in events[2:]] == [2]
+
+
+@pytest.mark.parametrize(
+    ("log", "message"),
+    [
+        ("LLVM ERROR: Cannot select\nE failed (exitcode: -6) local_rank: 3 (pid: 1)", "Rank 3 .*SIGABRT.*\nLLVM ERROR"),
+        ("ImportError: no trl\nE failed (exitcode: 1) local_rank: 0 (pid: 1)", "Rank 0 .*status 1.*\nImportError"),
+        ("No module named torch.distributed", "torchrun ended.*\nNo module named"),
+    ],
+)
+def test_a_rank_that_left_no_report_is_described_from_the_log(tmp_path, log, message):
+    assert pytest.RaisesExc(nbt.ToolkitError, match=message).matches(Follower(tmp_path, 4, print).failure(log))
