@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 import torch
 from datasets import Dataset
 from transformers import PrinterCallback, TrainerCallback
@@ -26,6 +27,11 @@ from nbtoolkit.errors import ToolkitError
 from nbtoolkit.planning import Plan
 from nbtoolkit.step.modules import causal_model, swapped
 from nbtoolkit.training.schedule import Schedule
+
+# transformers 5.23 renamed this option, and warns of the old name.
+_CHECKPOINTING = (
+    "activation_checkpointing" if hasattr(SFTConfig, "activation_checkpointing") else "gradient_checkpointing"
+)
 
 
 class Steps(Protocol):
@@ -48,7 +54,8 @@ class StepTrainer(SFTTrainer):
         self._steps, self._schedule, self._rate, self._norm = steps, schedule, plan.learning_rate, 0.0
         super().__init__(
             model=module,
-            train_dataset=Dataset.from_dict({"step": [0]}),
+            # Without a fingerprint datasets pickles the table, which fails if pyarrow lies outside site-packages.
+            train_dataset=Dataset(pa.table({"step": [0]}), fingerprint="steps"),
             data_collator=lambda numbers: {"step": numbers[0]},
             optimizers=(optimizer, None),
             callbacks=[_Hooks(self)],
@@ -129,7 +136,6 @@ def trainer_for(
                 use_cpu=True,
                 bf16=False,
                 fp16=False,
-                gradient_checkpointing=False,
                 max_grad_norm=0,
                 logging_strategy="no",
                 logging_nan_inf_filter=False,
@@ -137,6 +143,7 @@ def trainer_for(
                 disable_tqdm=True,
                 report_to=list(plan.report_to) if directory else [],
                 dataset_kwargs={"skip_prepare_dataset": True},
+                **{_CHECKPOINTING: False},
             )
             stack.enter_context(swapped(args, "place_model_on_device", False))
             trainer = StepTrainer(module, plan, steps, schedule, optimizer, args=args, processing_class=tokenizer)

@@ -22,21 +22,21 @@ def test_two_nodes_save_before_the_time_limit_and_the_job_continues(reference, o
     stand_in("srun", SRUN)
     job = nbt.launch(reference.recipe, reference.data, target="slurm", nodes=2, progress=None)
 
-    def start(number):
-        env = {"SLURM_JOB_ID": number, "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "n[1-2]"}
+    def start(number, nodes):
+        env = {"SLURM_JOB_ID": number, "SLURM_JOB_NUM_NODES": nodes, "SLURM_JOB_NODELIST": "n[1-2]"}
         return subprocess.Popen(["bash", job.path], cwd="/", env=os.environ | env | {"MASTER_PORT": free_port})
 
-    faults("0:4=await-stop")
-    with start("7") as script:
-        while script.poll() is None and [len(run.losses) for run in nbt.list_runs()] != [3]:
+    faults("0:6=await-stop")
+    with start("7", "2") as script:
+        while script.poll() is None and [len(run.losses) for run in nbt.list_runs()] != [5]:
             time.sleep(0.1)
         script.send_signal(signal.SIGUSR1)
         assert script.wait(timeout=120) != 0
     (run,) = nbt.list_runs()
-    assert (run.status, len(run.losses)) == ("interrupted", 3)
+    assert (run.status, len(run.losses)) == ("interrupted", 5)
 
     faults("")
-    with start("8") as script:
+    with start("8", "1") as script:
         assert script.wait(timeout=240) == 0
     (run,) = nbt.list_runs()
     assert run.status == "finished"

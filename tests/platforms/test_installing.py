@@ -1,0 +1,142 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from nbtoolkit import cli
+
+MAIN_JOB = """
+import sys
+import nbtoolkit as nbt
+
+assert nbt.__file__.startswith(sys.prefix)
+data = nbt.load_data(nbt.sample_path("tickets_train"))[:16]
+recipe = nbt.Recipe({model!r}, device="cpu", quantization="nf4", learning_rate=1e-2, epochs=4)
+assert nbt.plan(recipe.replace(device="auto"), data, machine="colab-t4").fits
+model = nbt.quantize(nbt.load(nbt.plan(recipe, data)))
+run = nbt.train(model, data)
+assert run.losses[-1] < run.losses[0]
+assert nbt.generate(nbt.load_run(run), "Hello", max_new_tokens=4) == nbt.generate(model, "Hello", max_new_tokens=4)
+nbt.export(model, "merged", format="merged")
+"""
+WORKBENCH = """
+import datasets, huggingface_hub, os, pwd
+from nbtoolkit import cli
+from nbtoolkit.files import cache_directory
+
+assert os.getuid() not in [user.pw_uid for user in pwd.getpwall()]
+assert not any(os.access(folder, os.W_OK) for folder in (os.path.dirname(nbt.__file__), "/tmp"))
+assert str(datasets.config.HF_DATASETS_CACHE).startswith(os.environ["HOME"])
+assert huggingface_hub.constants.HF_HUB_CACHE.startswith(os.environ["HOME"])
+assert cache_directory().is_relative_to(os.environ["HOME"])
+assert cli.main(["notebooks", "examples"]) == 0
+nbt.launch(recipe, data, target="slurm")
+assert cli.main(["doctor"]) in (0, 1)
+"""
+COLAB = """
+import shutil, sys, types
+sys.modules["google.colab"] = types.ModuleType("google.colab")
+sys.modules["google.colab.files"] = types.SimpleNamespace(upload=lambda: shutil.copy({wheel!r}, "."))
+"""
+
+
+def small_wheel(folder, name, version, *, requires=None):
+    path, info = Path(folder, f"{name}-{version}-py3-none-any.whl"), f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name.replace('_', '-')}\nVersion: {version}\n"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr(f"{name}.py", "")
+        archive.writestr(f"{info}/METADATA", metadata + (f"Requires-Dist: {requires}\n" if requires else ""))
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    return str(path.absolute())
+
+
+def succeeded(done):
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_every_notebook_starts_with_the_same_short_install_cell(first_cells):
+    cell = first_cells["06_scale_out.ipynb"]
+    assert len(cell.splitlines()) <= 25
+    assert [name for name, first in first_cells.items() if first != cell] == []
+
+
+def test_the_cell_does_nothing_where_the_toolkit_is_installed(first_cells, monkeypatch):
+    monkeypatch.setattr(subprocess, "run", lambda *args, **options: pytest.fail("pip was called"))
+    monkeypatch.setenv("NBTOOLKIT_SOURCE", "other.whl")
+    exec(first_cells["06_scale_out.ipynb"], {})
+
+
+def test_the_checkout_around_the_notebook_comes_first(environment, checkout):
+    succeeded(environment.run_cell(cwd=checkout / "notebooks", NBTOOLKIT_SOURCE="absent.whl"))
+
+
+def test_installed_from_a_git_url_it_runs_the_main_job(environment, checkout, tiny_model):
+    source = f"git+{checkout.as_uri()}"
+    succeeded(environment.run_cell(after=MAIN_JOB.format(model=tiny_model()), NBTOOLKIT_SOURCE=source))
+
+
+def test_on_colab_it_asks_for_a_wheel_and_elsewhere_for_a_source(environment, wheel):
+    assert "Set `source` in this cell" in environment.run_cell().stderr
+    succeeded(environment.run_cell(before=COLAB.format(wheel=str(wheel))))
+
+
+def test_it_fails_sooner_than_replace_ipywidgets(environment):
+    small_wheel(environment.variables["PIP_FIND_LINKS"], "ipywidgets", "99")
+    done = environment.run_cell(NBTOOLKIT_SOURCE=small_wheel(".", "nbtoolkit_finetune", "1", requires="ipywidgets>=99"))
+    assert "The user requested ipywidgets===" in done.stderr
+    assert not list(environment.packages.glob("ipywidgets*"))
+
+
+def test_it_asks_for_a_restart_when_a_loaded_package_was_upgraded(environment):
+    small_wheel(environment.variables["PIP_FIND_LINKS"], "six", "99")
+    source = small_wheel(".", "nbtoolkit_finetune", "1", requires="six>=99")
+    assert "Restart the kernel to load six" in environment.run_cell(before="import six", NBTOOLKIT_SOURCE=source).stderr
+    succeeded(environment.run_cell(before="import six", after=""))
+
+
+def test_from_a_wheel_it_runs_as_an_arbitrary_user_with_only_home_and_no_network(
+    environment, wheel, tiny_model, tmp_path, first_cells
+):
+    """OpenShift's conditions, in namespaces of the child's own."""
+    succeeded(environment.run_cell(NBTOOLKIT_SOURCE=str(wheel)))
+    job, home = MAIN_JOB.format(model=tiny_model()), shlex.quote(str(tmp_path))
+    isolated = ["unshare", "--user", "--map-root-user", "--mount", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "mount", "-o", "remount,bind,ro", "/"]).returncode:
+        succeeded(environment.run_cell(after=job))
+        pytest.skip("The main job ran from the wheel, but this system gives no user namespace for the rest.")
+    script = f"""
+        mount --bind {home} {home}
+        for folder in / /tmp {shlex.quote(str(environment.packages))}; do
+            mount -o remount,bind,ro "$(findmnt -n -o TARGET -T "$folder" | tail -n 1)"
+        done
+        cd {home} && exec unshare --user --map-user=1000770000 --map-group=0 "$@"
+    """
+    variables = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "NB_PREFIX": "/notebook", "OMP_NUM_THREADS": "1"}
+    command = [*isolated, "sh", "-ec", script, "sh", environment.python, "-c", job + WORKBENCH]
+    succeeded(subprocess.run(command, env=variables, capture_output=True, text=True))
+    assert len(list(tmp_path.glob("runs/*/adapter"))) == 1
+    assert sorted(path.name for path in tmp_path.glob("examples/*")) == list(first_cells)
+
+
+def test_the_wheel_holds_only_the_package_and_the_notebooks(wheel, first_cells):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert sorted(name for name in names if "notebooks/" in name) == [f"nbtoolkit/notebooks/{n}" for n in first_cells]
+    assert all(name.startswith(("nbtoolkit/", "nbtoolkit_finetune-")) for name in names)
+
+
+def test_copying_the_notebooks_keeps_an_edited_one(first_cells, capsys):
+    edited = Path("out", next(iter(first_cells)))
+    edited.parent.mkdir()
+    edited.write_text("mine")
+    assert cli.main(["notebooks", "out", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["kept"], len(result["copied"]), edited.read_text()) == ([str(edited)], len(first_cells) - 1, "mine")
+    assert cli.main(["notebooks", "out", "--overwrite"]) == 0
+    assert json.loads(edited.read_text(encoding="utf-8"))["cells"]
+    assert cli.main(["notebooks", str(edited)]) == 2
