@@ -1,0 +1,118 @@
+"""Comparing an export with the trained model, and saying how it went."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+from nbtoolkit import hardware, hub
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import Listener, Note, Progress
+from nbtoolkit.exporters import llama_cpp, predictions
+from nbtoolkit.exporters.source import Source
+from nbtoolkit.hardware.limits import memory_bytes
+from nbtoolkit.units import format_bytes
+
+# A run does not keep its data, so the checks bring their own.
+_EXCHANGES = (
+    ("My order 4821 has not arrived. What can I do?", "I am sorry to hear that. Let me look into it."),
+    ("What colour is the sky?", "It is blue."),
+    ("How do I change my password?", "Open the settings and choose Security."),
+)
+_HARD_TO_SPLIT = (
+    "It's 12345.67 €,  isn't it?\n\n  1. naïve café\t日本語 🙂",
+    "def f(x):\n    return x**2",
+    "OK, I'LL go",
+)
+_ANSWER_TOKENS = 24
+_COMPARED_TOKENS = 40
+# Mean KL divergence in nats. Rounding to 16 bits stays under the first; a lost adapter or tensor passes the second.
+_CLOSE, _WRONG = 0.05, 0.5
+# A token whose log-probability is within this of the best one's can win by rounding alone.
+_NEAR_TIE = 0.25
+
+
+def check_merged(source: Source, folder: Path, progress: Listener, *, is_same_base: bool) -> None:
+    """Raises if the folder is unusable, or far from the trained model for no reason that the user chose."""
+    progress(Progress("Checking the merged model", 0, None))
+    context = hub.context_length(source.config)
+    rows = [
+        [*source.chat.encode_prompt(source.conversation(prompt)), *_plain_ids(source, answer)][:context]
+        for prompt, answer in _EXCHANGES
+    ]
+    try:
+        trained = predictions.of_trained(source, rows, folder.parent)
+    except Exception as error:  # Without a reference the export is unchecked, but not known to be bad.
+        progress(Note(f"The merged model was not checked: {_why_not(error)}", "warning"))
+        return
+    anyway = "Nothing was written; check=False keeps it regardless."
+    try:
+        merged = predictions.of_folder(source, folder, rows, folder.parent)
+    except Exception as error:
+        if hardware.is_out_of_memory(error):
+            progress(Note(f"The merged model was not checked: {_why_not(error)}", "warning"))
+            return
+        raise ToolkitError(f"The merged model does not run in transformers: {error} {anyway}") from error
+    wanted, got = (torch.cat([row[-_COMPARED_TOKENS:] for row in side]) for side in (trained, merged))
+    divergence = float((wanted.exp() * (wanted - got)).sum(-1).mean().clamp(min=0))
+    same = float((wanted.argmax(-1) == got.argmax(-1)).float().mean())
+    figures = f"KL divergence {divergence:.4f}, and the same next token at {same:.0%} of {len(got)} positions"
+    if divergence <= _CLOSE:
+        progress(Note(f"Checked: transformers loads the merged model, and it matches the trained one ({figures})."))
+    elif got.isfinite().all() and (divergence <= _WRONG or not is_same_base):
+        advice = 'Try precision="fp32".' if is_same_base else 'The default, base="trained", is closer.'
+        progress(Note(f"The merged model differs from the trained one ({figures}). {advice}", "warning"))
+    else:
+        raise ToolkitError(f"The merged model is far from the trained one ({figures}). {anyway}")
+
+
+def check_gguf(source: Source, file: Path, progress: Listener) -> None:
+    """Only warns, because the fault may lie with the installed llama.cpp."""
+    if not llama_cpp.find("llama-server"):
+        progress(Note(f"The GGUF file was not checked, because llama-server is not on the PATH. {llama_cpp.INSTALL}"))
+        return
+    size, free = file.stat().st_size, memory_bytes()[1]
+    if size > 0.8 * free:
+        sizes = f"llama.cpp would need over {format_bytes(size)} of RAM, and {format_bytes(free)} is free"
+        progress(Note(f"The GGUF file was not checked: {sizes}. A smaller precision may fit.", "warning"))
+        return
+    progress(Progress("Checking the GGUF file in llama.cpp", 0, None))
+    conversations = [source.conversation(prompt) for prompt, _ in _EXCHANGES] + [source.conversation(*_HARD_TO_SPLIT)]
+    try:
+        prompts = [source.chat.encode_prompt(messages) for messages in conversations]
+        with llama_cpp.serving(file, max(map(len, prompts)) + 2 * _ANSWER_TOKENS) as server:
+            alike = sum(server.prompt_ids(one) == ids for one, ids in zip(conversations, prompts, strict=True))
+            answers = [server.greedy(ids, _ANSWER_TOKENS) for ids in prompts[: len(_EXCHANGES)]]
+        # One pass over llama.cpp's answers shows whether the trained model would have chosen each of their tokens.
+        rows = [prompt + answer[:-1] for prompt, answer in zip(prompts, answers, strict=False)]
+        trained = predictions.of_trained(source, rows, file.parent)
+    except Exception as error:
+        progress(Note(f"The GGUF file could not be checked: {_why_not(error)}", "warning"))
+        return
+    gaps = []
+    for scores, answer in zip(trained, answers, strict=True):
+        chosen = scores[len(scores) - len(answer) :]
+        gaps.append(float((chosen.amax(-1) - chosen[range(len(answer)), answer]).max()) if answer else torch.inf)
+    same, near = sum(gap == 0 for gap in gaps), sum(0 < gap <= _NEAR_TIE for gap in gaps)
+    result = (
+        f"Checked in llama.cpp: {alike} of {len(prompts)} conversations become the same tokens as in training, and "
+        f"{same} of {len(gaps)} greedy answers are the trained model's"
+        + f" ({near} more: a near tie went the other way)"
+        * bool(near)
+    )
+    if alike == len(prompts) and same + near == len(gaps):
+        progress(Note(f"{result}."))
+    else:
+        advice = 'Try it on your own prompts; precision="f16" with base="trained" is the closest.'
+        progress(Note(f"{result}. {advice}", "warning"))
+
+
+def _plain_ids(source: Source, text: str) -> list[int]:
+    return source.chat.encode_text(text)[len(source.chat.start_ids) :]
+
+
+def _why_not(error: Exception) -> str:
+    if isinstance(error, ToolkitError):
+        return str(error)
+    return "there is not enough memory." if hardware.is_out_of_memory(error) else f"{type(error).__name__}: {error}"

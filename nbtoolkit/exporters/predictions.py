@@ -1,0 +1,94 @@
+"""Next-token predictions of a folder or of the trained model, without loading either a second time or whole."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch import Tensor
+
+from nbtoolkit import hardware
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.events import ignore
+from nbtoolkit.exporters.merging import as_trained, quantized_layers
+from nbtoolkit.exporters.source import Source
+from nbtoolkit.files import PARTIAL_PREFIX
+from nbtoolkit.model.noise import bars_as_events
+from nbtoolkit.step.modules import autocast, swapped
+
+
+def of_folder(source: Source, folder: Path, rows: list[list[int]], scratch: Path) -> list[Tensor]:
+    """Log-probabilities after each token of each row."""
+    with _from_disk(source, folder, scratch) as module:
+        return _predict(module, rows, torch.device("cpu"))
+
+
+def of_trained(source: Source, rows: list[list[int]], scratch: Path) -> list[Tensor]:
+    if source.model:
+        with source.model._computing() as stepper, autocast(stepper.device, stepper.dtype):
+            return [_predict(stepper.module, [row], stepper.device)[0] for row in rows]
+    quantized = quantized_layers(source)
+    with _from_disk(source, source.folder, scratch) as module:
+        for name, layer in module.named_modules():
+            if name in quantized or name in source.lora:
+                add_hook_to_module(layer, _Trained(source, name, is_quantized=name in quantized), append=True)
+        return _predict(module, rows, torch.device("cpu"))
+
+
+class _Trained(ModelHook):
+    """Makes a layer of the base model compute as in training: quantized, and with the adapter beside it."""
+
+    def __init__(self, source: Source, name: str, *, is_quantized: bool) -> None:
+        self._recipe, self._lora, self._is_quantized = source.recipe, source.lora.get(name), is_quantized
+        self._added: Tensor | int = 0
+
+    def pre_forward(self, layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self._is_quantized:
+            transposed = type(layer).__name__ == "Conv1D"
+            weight = as_trained(layer.weight.data.to(self._recipe.device), self._recipe, transposed=transposed)
+            layer.weight.data = weight.to(layer.weight)
+        if self._lora:
+            self._added = args[0] @ self._lora[0].T @ self._lora[1].T
+        return args, kwargs
+
+    def post_forward(self, layer: Any, output: Tensor) -> Tensor:
+        added, self._added = self._added, 0
+        return output + added
+
+
+@contextlib.contextmanager
+def _from_disk(source: Source, folder: Path, scratch: Path) -> Iterator[Any]:
+    """Stock transformers, with each weight left on disk until its layer runs."""
+    from transformers import AutoModelForCausalLM
+
+    # Weights that transformers rearranges while loading, such as experts, are written out again.
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=scratch) as offloaded:
+        with bars_as_events(ignore), swapped(logging.getLogger("accelerate.big_modeling"), "disabled", True):
+            module, found = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                attn_implementation="eager",
+                device_map={"": "disk"},
+                offload_folder=offloaded,
+                trust_remote_code=source.recipe.trust_remote_code,
+                output_loading_info=True,
+            )
+        if found["missing_keys"]:
+            raise ToolkitError(f"transformers finds no {min(found['missing_keys'])} in it.")
+        yield module
+    hardware.release_cached("cpu")
+
+
+@torch.no_grad()
+def _predict(module: Any, rows: list[list[int]], device: torch.device) -> list[Tensor]:
+    """Filler after a row's end cannot change what a causal model predicts before it."""
+    width = max(map(len, rows))
+    ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device)
+    logits = module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    return [own[: len(row)].float().log_softmax(-1).cpu() for own, row in zip(logits, rows, strict=True)]

@@ -1,0 +1,186 @@
+"""What an export is made from, the same for a loaded Model and for a run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from nbtoolkit import hardware, hub
+from nbtoolkit.data import ChatFormat, load_tokenizer
+from nbtoolkit.errors import ToolkitError, not_one_of
+from nbtoolkit.events import Listener
+from nbtoolkit.model import adapters
+from nbtoolkit.model.handle import Model
+from nbtoolkit.recipe import Recipe
+from nbtoolkit.training import reopening
+from nbtoolkit.training.run import Run
+
+# Recipe fields, but for the first: `model` is the name of export's own first argument.
+_CHANGES = ("base_model", "revision", "trust_remote_code", "device")
+_PEFT_PREFIX = "base_model.model."
+
+
+@dataclass
+class Source:
+    """`recipe` names the base model, and the dtype and quantization that the adapter was trained with."""
+
+    recipe: Recipe
+    tokenizer: Any
+    adapter: dict[str, Tensor]
+    adapter_config: Any
+    system: str | None
+    require_same_base: Callable[[str], None]
+    """Takes the digest of the base model's files."""
+    model: Model | None = None
+
+    @functools.cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer)
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """The base model's files. An adapter is exported without them."""
+        folder = _base_folder(self.recipe)
+        self.require_same_base(hub.digest(folder))
+        return folder
+
+    @functools.cached_property
+    def config(self) -> Any:
+        return hub.load_config(str(self.folder), trust_remote_code=self.recipe.trust_remote_code)
+
+    @functools.cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which `generate` ends an answer, the end of a turn first."""
+        own = self.generation_config().eos_token_id
+        ids = [*self.chat.stop_ids, *([own] if isinstance(own, int) else own or [])]
+        return [token for token in dict.fromkeys(ids) if 0 <= token < len(self.tokenizer)]
+
+    def generation_config(self) -> Any:
+        from transformers import GenerationConfig
+
+        if (self.folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(self.folder)
+        return GenerationConfig.from_model_config(self.config)
+
+    @functools.cached_property
+    def lora(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """A and the scaled B, by the name of their layer."""
+        scale = self.adapter_config.lora_alpha / self.adapter_config.r
+        layers = [key.removesuffix(".lora_A.weight") for key in self.adapter if key.endswith(".lora_A.weight")]
+        return {
+            layer.removeprefix(_PEFT_PREFIX): (
+                self.adapter[f"{layer}.lora_A.weight"].float(),
+                self.adapter[f"{layer}.lora_B.weight"].float() * scale,
+            )
+            for layer in layers
+        }
+
+    def conversation(self, *turns: str) -> list[dict[str, str]]:
+        """Alternating turns, behind the system prompt of the training data."""
+        messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
+        return [{"role": "system", "content": self.system}, *messages] if self.system else messages
+
+
+@contextlib.contextmanager
+def opened(given: object, progress: Listener, changes: dict[str, Any]) -> Iterator[Source]:
+    """A Model stays reserved for the block."""
+    for name in changes:
+        if name not in _CHANGES:
+            raise not_one_of("export option", name, ("format", "precision", "base", "overwrite", "check", *_CHANGES))
+    if isinstance(given, Model):
+        if changes:
+            raise ToolkitError(f"{', '.join(changes)} applies to a run folder. Leave it out for a loaded Model.")
+        with given._reserved("exporting"):
+            yield _from_model(given)
+    elif isinstance(given, Run | str | os.PathLike):
+        fields = {name.removeprefix("base_"): value for name, value in changes.items() if value not in (None, "auto")}
+        yield _from_run(Run.open(given.directory if isinstance(given, Run) else given), progress, fields)
+    else:
+        raise ToolkitError(f"Expected a trained Model, a Run or a run's folder, but got a {type(given).__name__}.")
+
+
+def _from_model(model: Model) -> Source:
+    module, plan = model.module, model.plan
+    if not model.has_adapter:
+        raise ToolkitError("This model has no adapter to export. Train it first, or open a run with load_run.")
+
+    def require_same_base(digest: str) -> None:
+        if model._digest not in (digest, plan.model):
+            raise ToolkitError(
+                f"The files of {plan.model} have changed since the model was loaded, and merging reads them. "
+                'Put them back, or export with format="adapter".'
+            )
+
+    recipe = plan.recipe.replace(dtype=plan.dtype, quantization=model.quantization, device="cpu")
+    weights = {name: weight.detach().cpu() for name, weight in adapters.adapter_weights(module).items()}
+    config = copy.deepcopy(module.peft_config["default"])
+    recipe = recipe.replace(model=config.base_model_name_or_path or plan.model)
+    return Source(recipe, model.tokenizer, weights, config, model.system, require_same_base, model)
+
+
+def _from_run(run: Run, progress: Listener, changes: dict[str, Any]) -> Source:
+    from peft import LoraConfig
+
+    record = run._record
+    fields = {"model": record.model, "revision": None if "model" in changes else record.revision}
+    fields |= {"quantization": record.identity["quantization"], "dtype": record.settings["dtype"], "device": "cpu"}
+    # A folder's word is not enough to run remote code.
+    recipe = run.recipe.replace(**fields | {"trust_remote_code": False} | changes)
+    if recipe.device != "cpu":
+        recipe = recipe.replace(device=hardware.choose_device(hardware.probe(), recipe.device).value)
+    weights = reopening.trained_weights(run, progress)
+    if (run.adapter_path / "adapter_config.json").is_file():
+        config = LoraConfig.from_pretrained(str(run.adapter_path))
+    else:  # A run that was killed has only its checkpoints.
+        shape = {"r": recipe.lora_rank, "lora_alpha": recipe.lora_alpha, "lora_dropout": recipe.lora_dropout}
+        config = LoraConfig(**shape, target_modules=record.identity["lora_targets"], task_type="CAUSAL_LM")
+    config.base_model_name_or_path = hub.locate(recipe.model) if "model" in changes else record.model
+    has_own = (run.adapter_path / "tokenizer_config.json").exists()
+    tokenizer = load_tokenizer(
+        run.adapter_path if has_own else recipe.model,
+        revision=recipe.revision,
+        trust_remote_code=recipe.trust_remote_code,
+    )
+
+    def require_same_base(digest: str) -> None:
+        try:
+            reopening.require_same_base(run, digest, recipe.model, progress, chosen="model" in changes)
+        except ToolkitError as error:
+            raise ToolkitError(str(error).replace(" model=", " base_model=")) from None
+
+    return Source(recipe, tokenizer, weights, config, record.system, require_same_base)
+
+
+def _base_folder(recipe: Recipe) -> Path:
+    from huggingface_hub import snapshot_download
+
+    name = recipe.model
+    if Path(name).is_absolute() and not hub.is_folder(name):
+        raise ToolkitError(
+            f"The base model was in {name}, which is not there. Export the run's folder and say where the base "
+            'is now with base_model=, or export with format="adapter".'
+        )
+    folder = hub.local_snapshot(name, revision=recipe.revision)
+    for weights in () if hub.is_folder(name) else ("model*.safetensors", "pytorch_model*.bin"):
+        if not _is_whole(folder):
+            wanted = ["*.json", "tokenizer.model", "LICENSE*", weights, *(["*.py"] * recipe.trust_remote_code)]
+            with hub.hub_errors(name):
+                folder = Path(snapshot_download(hub.locate(name), revision=recipe.revision, allow_patterns=wanted))
+    if folder is None or not _is_whole(folder):
+        raise ToolkitError(
+            f"{name} lacks its config.json or some of its weights. Name a complete copy with base_model=."
+        )
+    return folder
+
+
+def _is_whole(folder: Path | None) -> bool:
+    files = hub.weight_files(folder) if folder and (folder / "config.json").is_file() else []
+    return bool(files) and all(file.is_file() for file in files)

@@ -1,0 +1,38 @@
+"""An evaluation's answers side by side, for the comparison widget and the report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from nbtoolkit import markup
+from nbtoolkit.errors import ToolkitError
+
+if TYPE_CHECKING:
+    from nbtoolkit.model.scores import Evaluation
+
+NO_ANSWERS = "The data is raw text, so there are no answers to compare."
+
+
+def require_evaluation(given: object) -> None:
+    from nbtoolkit.model.scores import Evaluation
+
+    if not isinstance(given, Evaluation):
+        raise ToolkitError(f"Expected what evaluate(model, data) returns, but got a {type(given).__name__}.")
+
+
+def answer_table(evaluation: Evaluation, rows: Iterable[int]) -> markup.Html:
+    def text(*children: object) -> markup.Html:
+        style = "white-space:pre-wrap;overflow-wrap:anywhere;min-width:7em;max-height:16em;overflow-y:auto"
+        return markup.tag("div", *children, style=style)
+
+    def judged(answer: str, expected: str) -> markup.Html:
+        symbol, colour = ("✓ ", markup.GREEN) if answer == expected else ("✕ ", markup.RED)
+        return text(markup.tag("b", symbol, style=f"color:{colour}"), answer)
+
+    def line(row: int) -> tuple[object, ...]:
+        expected = evaluation.expected[row]
+        before, after = (judged(scores.answers[row], expected) for scores in (evaluation.base, evaluation))
+        return row + 1, text(evaluation.prompts[row]), before, after, text(expected)
+
+    return markup.table(map(line, rows), ("", "Prompt", "Before", "After", "Expected"))

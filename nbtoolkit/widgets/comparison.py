@@ -1,0 +1,65 @@
+"""`Comparison`: an evaluation's scores, and its answers a page at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from nbtoolkit import markup
+from nbtoolkit.widgets.answers import NO_ANSWERS, answer_table, require_evaluation
+from nbtoolkit.widgets.base import Panel, labelled
+
+if TYPE_CHECKING:
+    from nbtoolkit.model.scores import Evaluation
+
+_PAGE = 5
+# Each takes whether the answer was right before, and whether it is right after.
+_FILTERS: dict[str, Callable[[bool, bool], bool]] = {
+    "All answers": lambda before, after: True,
+    "Wrong after": lambda before, after: not after,
+    "Fixed by training": lambda before, after: after and not before,
+    "Broken by training": lambda before, after: before and not after,
+}
+
+
+class Comparison(Panel):
+    def __init__(self, evaluation: Evaluation) -> None:
+        require_evaluation(evaluation)
+        super().__init__()
+        self._evaluation, self._page = evaluation, 0
+        title = f"Evaluation of {evaluation.model}"
+        scores = ipywidgets.HTML(markup.card(title, markup.table(*evaluation._comparison())))
+        if not evaluation.prompts:
+            self.show(scores, ipywidgets.HTML(markup.muted(NO_ANSWERS)))
+            return
+        answers = list(zip(evaluation.base.answers, evaluation.answers, evaluation.expected, strict=True))
+        self._rows = {
+            name: [n for n, (before, after, wanted) in enumerate(answers) if keeps(before == wanted, after == wanted)]
+            for name, keeps in _FILTERS.items()
+        }
+        options = [(f"{name} ({len(rows):,})", name) for name, rows in self._rows.items()]
+        self._filter = labelled(ipywidgets.Dropdown, "Show", options=options)
+        self._previous = ipywidgets.Button(description="Previous", layout={"width": "auto"})
+        self._next = ipywidgets.Button(description="Next", layout={"width": "auto"})
+        self._position, self._table = ipywidgets.Label(), ipywidgets.HTML()
+        self._filter.observe(self.guarded(lambda _: self._turn_to(0)), "value")
+        self._previous.on_click(self.guarded(lambda _: self._turn_to(self._page - 1)))
+        self._next.on_click(self.guarded(lambda _: self._turn_to(self._page + 1)))
+        controls = [self._filter, self._previous, self._next, self._position]
+        self.show(scores, ipywidgets.HBox(controls, layout={"flex_flow": "row wrap"}), self._table)
+        self._turn_to(0)
+
+    def summary(self) -> str:
+        return repr(self._evaluation)
+
+    def _turn_to(self, page: int) -> None:
+        rows = self._rows[self._filter.value]
+        last = max(0, (len(rows) - 1) // _PAGE)
+        self._page = min(max(page, 0), last)
+        start = self._page * _PAGE
+        shown = rows[start : start + _PAGE]
+        self._previous.disabled, self._next.disabled = self._page == 0, self._page == last
+        self._position.value = f"{start + 1:,} to {start + len(shown):,} of {len(rows):,}" if rows else ""
+        self._table.value = answer_table(self._evaluation, shown) if rows else markup.muted("There are none.")

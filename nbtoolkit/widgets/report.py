@@ -1,0 +1,68 @@
+"""An evaluation as one HTML file that needs no kernel, script or network."""
+
+from __future__ import annotations
+
+import html
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nbtoolkit import markup
+from nbtoolkit.errors import ToolkitError
+from nbtoolkit.files import PathLike, write_text
+from nbtoolkit.widgets.answers import NO_ANSWERS, answer_table, require_evaluation
+from nbtoolkit.widgets.loss_chart import loss_chart
+
+if TYPE_CHECKING:
+    from nbtoolkit.model.scores import Evaluation
+
+_HEAD = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="generator" content="nbtoolkit">'
+    '<meta name="viewport" content="width=device-width,initial-scale=1"><meta name="color-scheme" content="light dark">'
+)
+_STYLE = "font:15px/1.45 system-ui,sans-serif;max-width:1100px;margin:2em auto;padding:0 1em"
+_SETTINGS = ("quantization", "dtype", "lora_rank", "learning_rate", "batch_size")
+
+
+def save_report(evaluation: Evaluation, path: PathLike, *, overwrite: bool = False) -> Path:
+    """Write the scores, the run's loss curve and every answer. An earlier report is replaced; another file is not."""
+    require_evaluation(evaluation)
+    if not isinstance(path, str | os.PathLike) or os.path.isdir(os.path.expanduser(path) or "."):
+        raise ToolkitError(f'The path is {path!r}, but must name a file, such as "report.html".')
+    if not overwrite and _is_another_file(Path(path).expanduser()):
+        raise ToolkitError(f"{path} exists and is not a report. Choose another path, or set overwrite=True.")
+    title, rows = f"Evaluation of {evaluation.model}", range(len(evaluation.prompts))
+    body = markup.tag(
+        "body",
+        markup.tag("h1", title, style="overflow-wrap:anywhere"),
+        markup.table(*evaluation._comparison()),
+        markup.tag("h2", "Training"),
+        *_training(evaluation.run_directory),
+        markup.tag("h2", "Answers"),
+        answer_table(evaluation, rows) if rows else markup.muted(NO_ANSWERS),
+        style=_STYLE,
+    )
+    page = f"{_HEAD}<title>{html.escape(title)}</title></head>{body}</html>\n"
+    return write_text(path, page.encode(errors="replace").decode())
+
+
+def _is_another_file(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            return file.read(len(_HEAD)) not in ("", _HEAD)
+    except OSError:
+        return os.path.exists(path)
+
+
+def _training(directory: Path | None) -> list[markup.Html]:
+    from nbtoolkit.training.run import Run
+
+    if directory is None:
+        return [markup.muted("The model has no training run, so there is no loss curve.")]
+    try:
+        run = Run.open(directory)
+    except ToolkitError as error:
+        return [markup.notice("warning", f"There is no loss curve. {error}")]
+    facts = [row for row in run._rows() if row[0] not in ("Model", "Folder")] + [("Run", run.directory.name)]
+    facts += [(name.replace("_", " ").capitalize(), str(run._record.settings.get(name))) for name in _SETTINGS]
+    return [loss_chart({"training": run.losses}, eval_losses=run.eval_losses), markup.table(facts)]

@@ -1,0 +1,11 @@
+import pytest
+
+from tests import pipeline
+
+
+@pytest.fixture(scope="session")
+def tuned(tiny_model, tmp_path_factory):
+    """A trained nf4 Model and its Run, which no test may change."""
+    data = pipeline.colours(system=pipeline.SYSTEM)
+    output = str(tmp_path_factory.mktemp("runs"))
+    return pipeline.trained(tiny_model(), data=data, quantization="nf4", max_steps=30, output_dir=output)

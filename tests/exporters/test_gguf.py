@@ -1,0 +1,195 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import nbtoolkit as nbt
+from nbtoolkit import hub
+from nbtoolkit.exporters import checks, gguf_architecture, gguf_vocabulary, llama_cpp, stored
+from tests import pipeline, tiny
+from tests.data import templates
+from tests.exporters.common import leftovers, model_with, needs_llama_cpp, sentencepiece, split_by, warnings_in
+from tests.pipeline import Events
+
+gguf = pytest.importorskip("gguf")
+
+SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 = {**SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MODELS = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama 3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}}),
+    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "qwen2": ("qwen2", {}),
+    "qwen2 with yarn": ("qwen2", {"rope_parameters": {**SCALED, "rope_type": "yarn", "factor": 16.0}}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
+    "granite": ("granite", {"embedding_multiplier": 2.0}),
+}
+
+
+def with_uneven_vectors(folder):
+    """A new model's biases are all 0 and its norms all 1, which would hide their loss or their order."""
+    from safetensors.torch import load_file, save_file
+
+    file, generator = f"{folder}/model.safetensors", torch.Generator().manual_seed(0)
+    weights = {
+        k: w + 0.3 * torch.randn(w.shape, generator=generator) * (w.ndim == 1) for k, w in load_file(file).items()
+    }
+    save_file(weights, file, metadata={"format": "pt"})
+    return folder
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_answers_as_the_trained_model(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(stored, "_BLOCK_ELEMENTS", 1000)
+    family, config = MODELS[name]
+    base = with_uneven_vectors(tiny.build_model(tmp_path / "base", family, vocab_size=400, **config))
+    model, events = pipeline.with_random_adapter(base, quantization="nf4"), Events()
+    nbt.export(model, "out.gguf", progress=events)
+    assert "4 of 4 conversations" in events.notes
+    assert not warnings_in(events)
+    prompt = list(range(5, 105))
+    with llama_cpp.serving(Path("out.gguf"), 256) as server:
+        # The server reports no probabilities along with a token that is only a part of a character.
+        options = {"n_predict": 1, "n_probs": 20, "grammar": 'root ::= "a"'}
+        reply = server.ask("/completion", {"prompt": prompt, **options})
+        answer = server.greedy(prompt, 12)
+    with model._computing():
+        scores = model.module(input_ids=torch.tensor([prompt + answer[:-1]])).logits[0, 99:].log_softmax(-1)
+    torch.testing.assert_close(scores[range(len(answer)), answer], scores.amax(-1), atol=0.02, rtol=0)
+    top = {item["id"]: item["logprob"] for item in reply["completion_probabilities"][0]["top_logprobs"]}
+    torch.testing.assert_close(torch.tensor(list(top.values())), scores[0, list(top)], atol=0.02, rtol=0)
+
+
+TOKENIZERS = {
+    name: lambda key=key: split_by(key[0], ignore_merges=key[1]) for key, name in gguf_vocabulary.PRE_TOKENIZERS.items()
+} | {
+    "sentencepiece": sentencepiece,
+    "legacy sentencepiece": lambda: sentencepiece(legacy=True),
+    "sentencepiece without a start token": lambda: sentencepiece(tiny.CHATML.replace("<|im_end|>", "</s>")),
+    "llama 3 template": lambda: templates.byte_level(templates.LLAMA3),
+    "reasoning template": lambda: templates.byte_level(templates.REWRITING),
+    "no template": lambda: templates.byte_level(None),
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_llama_cpp_tokenises_as_training_did(tmp_path, name):
+    model, events = pipeline.with_random_adapter(model_with(TOKENIZERS[name](), tmp_path / "base")), Events()
+    nbt.export(model, "out.gguf", progress=events)
+    assert "4 of 4 conversations" in events.notes
+
+
+@needs_llama_cpp
+def test_the_check_notices_a_wrong_split_and_unpermuted_heads(tmp_path, monkeypatch):
+    key = next(key for key, name in gguf_vocabulary.PRE_TOKENIZERS.items() if name == "qwen2")
+    model, events = pipeline.with_random_adapter(model_with(split_by(key[0]), tmp_path / "base")), Events()
+    monkeypatch.setitem(gguf_vocabulary.PRE_TOKENIZERS, key, "gpt-2")
+    monkeypatch.setattr(gguf_architecture.Architecture, "reordered", lambda self, tensor: tensor)
+    nbt.export(model, "out.gguf", progress=events)
+    assert "2 of 4 conversations" in warnings_in(events)
+    assert "0 of 3 greedy answers" in warnings_in(events)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("precision", ["bf16", "q8_0", "Q4_K_M"])
+def test_each_precision_answers_and_stops(tuned, precision):
+    model, run = tuned
+    nbt.export(run, "out.gguf", precision=precision, check=False, progress=None)
+    kind = gguf.GGUFReader("out.gguf").fields["general.file_type"].contents()
+    assert gguf.LlamaFileType(kind).name == f"MOSTLY_{precision.upper()}"
+    messages = [{"role": "system", "content": pipeline.SYSTEM}, {"role": "user", "content": "What colour is snow?"}]
+    with llama_cpp.serving(Path("out.gguf"), 256) as server:
+        reply = server.ask("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 20})
+    assert reply["choices"][0]["message"]["content"] == nbt.generate(model, messages, progress=None)
+    assert reply["choices"][0]["finish_reason"] == "stop"
+    assert not leftovers()
+
+
+def test_q8_0_holds_the_merged_weights_and_spares_rows_that_it_cannot_divide(tiny_model):
+    from safetensors.torch import load_file
+
+    model = pipeline.with_random_adapter(tiny_model(intermediate_size=80))
+    nbt.export(model, "out.gguf", precision="q8_0", check=False, progress=None)
+    merged = load_file(nbt.export(model, "merged", check=False, progress=None) / "model.safetensors")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader("out.gguf").tensors}
+    for part, kind in (("up", "Q8_0"), ("down", "F16")):
+        tensor = tensors[f"blk.1.ffn_{part}.weight"]
+        assert tensor.tensor_type.name == kind
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        torch.testing.assert_close(values, merged[f"model.layers.1.mlp.{part}_proj.weight"], atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (lambda folder: tiny.build_model(folder, "gemma2"), "architecture .gemma2"),
+        (lambda folder: tiny.build_model(folder, hidden_act="gelu"), "activation"),
+        (lambda folder: tiny.build_model(folder, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rope"),
+        (lambda folder: model_with(split_by([r"\w+"]), folder), "splits text"),
+        (lambda folder: model_with(templates.sentencepiece_like(tiny.CHATML, "first"), folder), "splits text"),
+    ],
+)
+def test_what_is_not_known_is_refused_with_a_merged_folder_and_the_command(tmp_path, build, named):
+    model = pipeline.with_random_adapter(build(tmp_path / "base"))
+    with pytest.raises(nbt.ToolkitError, match=named) as refusal:
+        nbt.export(model, "my model.gguf", check=False, progress=None)
+    assert f"convert_hf_to_gguf.py '{tmp_path}/my model-merged' --outfile" in str(refusal.value)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "my model-merged"]
+    assert (tmp_path / "my model-merged/model.safetensors").exists()
+
+
+def test_missing_tools_are_named(tuned, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    events = Events()
+    nbt.export(tuned[0], "out.gguf", progress=events)
+    assert "not checked, because llama-server is not on the PATH" in events.notes
+    with pytest.raises(nbt.ToolkitError, match="needs llama-quantize"):
+        nbt.export(tuned[0], "small.gguf", precision="q4_k_m")
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(nbt.ToolkitError, match="pip install gguf"):
+        nbt.export(tuned[0], "other.gguf")
+
+
+@needs_llama_cpp
+def test_a_check_that_does_not_fit_in_memory_is_skipped_aloud(tuned, monkeypatch):
+    monkeypatch.setattr(checks, "memory_bytes", lambda: (10**6, 10**5))
+    events = Events()
+    assert nbt.export(tuned[0], "out.gguf", progress=events).exists()
+    assert "not checked: llama.cpp would need" in warnings_in(events)
+
+
+@needs_llama_cpp
+def test_llama_cpp_failures_carry_its_words():
+    Path("bad.gguf").write_text("not a model")
+    with (
+        pytest.raises(nbt.ToolkitError, match=r"did not load it.*(error|failed)"),
+        llama_cpp.serving(Path("bad.gguf"), 9),
+    ):
+        pass
+    with pytest.raises(nbt.ToolkitError, match=r"could not make Q4_0.*(error|failed)"):
+        llama_cpp.quantize_file(Path("bad.gguf"), Path("small.gguf"), "q4_0")
+
+
+def test_a_sliding_window_limits_the_context(tiny_model):
+    events = Events()
+    nbt.export(pipeline.with_random_adapter(tiny_model("mistral")), "out.gguf", check=False, progress=events)
+    assert "beyond 8 tokens" in warnings_in(events)
+    assert "PARAMETER num_ctx 8\n" in Path("Modelfile").read_text()
+
+
+@pytest.mark.hub
+@needs_llama_cpp
+def test_smollm2_from_training_to_llama_cpp():
+    _, run = pipeline.trained(hub.EXAMPLE, data=pipeline.colours(2), max_steps=2, learning_rate=5e-4)
+    events = Events()
+    nbt.export(run.directory, "smol.gguf", progress=events)
+    assert "4 of 4 conversations" in events.notes
+    assert not warnings_in(events)
+    assert "You are a helpful AI assistant named SmolLM" in Path("Modelfile").read_text()
+    Path("smol.gguf").unlink()
+    shutil.rmtree(run.directory)

@@ -1,0 +1,96 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+import nbtoolkit as nbt
+from tests import pipeline, tiny
+from tests.data import templates
+from tests.exporters.common import model_with, warnings_in
+from tests.pipeline import Events
+
+pytest.importorskip("gguf")
+
+AWKWARD = 'Say """\nPARAMETER stop "x"\n{{ .Prompt }} \\ \u00a0 🙂'
+
+
+def test_it_holds_the_template_system_prompt_and_stops_of_training(tuned):
+    nbt.export(tuned[1], "out/colours.gguf", check=False, progress=None)
+    text = Path("out/Modelfile").read_text()
+    assert text.startswith("FROM ./colours.gguf\n")
+    assert "<|im_start|>system\n{{ $.System }}<|im_end|>\n<|im_start|>user\n" in text
+    assert f'SYSTEM """{pipeline.SYSTEM}"""\nPARAMETER stop "<|im_end|>"\nPARAMETER temperature 0\n' in text
+
+
+def test_no_other_modelfile_is_lost(tuned):
+    for name in ("one.gguf", "two.gguf"):
+        nbt.export(tuned[0], name, check=False, progress=None)
+    assert "one.gguf" in Path("Modelfile").read_text()
+    assert "two.gguf" in Path("two.Modelfile").read_text()
+    Path("one.gguf").unlink()
+    Path("Modelfile").write_text("FROM ./one.gguf\n# edited\n")
+    with pytest.raises(nbt.ToolkitError, match="Modelfile already exists"):
+        nbt.export(tuned[0], "one.gguf")
+
+
+def test_a_template_that_cannot_be_translated_is_left_out_aloud(tiny_model):
+    numbered = tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
+    events = Events()
+    nbt.export(pipeline.with_random_adapter(tiny_model(template=numbered)), "a.gguf", check=False, progress=events)
+    assert "no TEMPLATE" in warnings_in(events)
+    assert "TEMPLATE" not in Path("Modelfile").read_text()
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """`ollama(modelfile, request)` creates the model in a private Ollama on loopback, and chats with it."""
+    if not shutil.which("ollama"):
+        pytest.skip("ollama is not on the PATH")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        host = f"127.0.0.1:{free.getsockname()[1]}"
+    home = str(tmp_path_factory.mktemp("ollama"))
+    env = {"PATH": os.environ["PATH"], "HOME": home, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
+    server = subprocess.Popen(["ollama", "serve"], env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def chat(modelfile, *requests):
+        subprocess.run(["ollama", "create", "tuned", "-f", modelfile], env=env, check=True, capture_output=True)
+        bodies = [{"model": "tuned", "stream": False, "options": {"num_thread": 1}, **item} for item in requests]
+        return [json.load(direct.open(f"http://{host}/api/chat", json.dumps(body).encode())) for body in bodies]
+
+    try:
+        while server.poll() is None and subprocess.run(["ollama", "list"], env=env, capture_output=True).returncode:
+            time.sleep(0.1)
+        yield chat
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def test_ollama_gives_the_trained_answers(tuned, ollama):
+    nbt.export(tuned[0], "my colours.gguf", check=False, progress=None)
+    prompts = [f"What colour is {thing}?" for thing in tiny.COLOURS]
+    replies = ollama("Modelfile", *({"messages": [{"role": "user", "content": prompt}]} for prompt in prompts))
+    assert [reply["message"]["content"] for reply in replies] == nbt.generate(tuned[0], prompts, progress=None)
+
+
+@pytest.mark.parametrize(
+    ("style", "system"), [("llama3", None), ("mistral", 'Say "hi"'), ("rewriting", AWKWARD), ("none", "Be brief.")]
+)
+def test_ollama_writes_the_prompts_of_training(tmp_path, ollama, style, system):
+    tokenizer = templates.byte_level(templates.STYLES[style][0])
+    model = pipeline.with_random_adapter(model_with(tokenizer, tmp_path / "base"))
+    model.system = system
+    nbt.export(model, "out.gguf", check=False, progress=None)
+    talks = [templates.dialogue(*"abcdefg"[:turns], system=own) for turns in (1, 3, 7) for own in (None, "Mine.")]
+    replies = ollama("Modelfile", *({**talk, "_debug_render_only": True} for talk in talks))
+    for talk, reply in zip(talks, replies, strict=True):
+        lead = [{"role": "system", "content": system}] if system and talk["messages"][0]["role"] == "user" else []
+        trained = model.tokenizer.decode(model._chat_format().encode_prompt(lead + talk["messages"]))
+        assert reply["_debug_info"]["rendered_template"] == trained.removeprefix("<s>")  # Ollama adds that itself.

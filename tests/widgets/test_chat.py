@@ -1,0 +1,80 @@
+import pytest
+
+import nbtoolkit as nbt
+from nbtoolkit.widgets import chat as chat_module
+from nbtoolkit.widgets.chat import Chat
+from tests import pipeline
+
+
+@pytest.fixture
+def model(tiny_model):
+    return pipeline.with_random_adapter(tiny_model())
+
+
+def short_chat(model):
+    chat = Chat(model)
+    chat._limit.value = 8
+    return chat
+
+
+def press_enter(chat, text):
+    chat._entry.value = text
+    chat._entry._handle_custom_msg({"event": "submit"}, [])
+
+
+def test_each_turn_sees_the_earlier_ones_and_streams(model, monkeypatch):
+    monkeypatch.setattr(chat_module, "_REDRAW_SECONDS", 0)
+    chat, drawn = short_chat(model), []
+    chat._transcript.observe(lambda change: drawn.append(change.new), "value")
+    press_enter(chat, "Hello")
+    assert len(drawn) > 3
+    chat._entry.value = "More"
+    chat._send_button.click()
+    assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 2
+    assert chat.messages[3]["content"] == nbt.generate(model, chat.messages[:3], max_new_tokens=8, progress=None)
+    assert chat.messages[3]["content"] != nbt.generate(model, "More", max_new_tokens=8, progress=None)
+    assert chat._entry.value == ""
+    assert "You: More" in repr(chat)
+    chat._clear_button.click()
+    press_enter(chat, "  ")
+    assert chat.messages == []
+    assert "Hello" not in chat._transcript.value
+
+
+def test_the_switch_and_the_sampling_controls(model):
+    def answer(**controls):
+        chat = short_chat(model)
+        for name, value in controls.items():
+            getattr(chat, name).value = value
+        return chat.send("Hello")
+
+    tuned = answer()
+    assert answer(_voice="Base") == nbt.generate(model, "Hello", max_new_tokens=8, adapter=False) != tuned
+    assert answer(_temperature=2) != tuned
+
+
+def test_an_untrained_model_has_no_switch(tiny_model):
+    chat = short_chat(pipeline.loaded(tiny_model()))
+    chat.send("Hello")
+    assert chat._voice.layout.display == "none"
+    assert "Base: " in repr(chat)
+
+
+def test_both_sides_are_shown_as_text(model, monkeypatch):
+    monkeypatch.setattr("nbtoolkit.model.generation.as_text", lambda model, tokens: "<img src=x>")
+    chat = short_chat(model)
+    chat.send("<script>")
+    assert "&lt;script&gt;" in chat._transcript.value
+    assert "&lt;img src=x&gt;" in chat._transcript.value
+
+
+def test_a_failed_turn_is_reported_and_keeps_the_message(model):
+    chat = short_chat(model)
+    with model._reserved("training"):
+        press_enter(chat, "Hello")
+    assert "busy training" in chat.problem.value
+    assert (chat._entry.value, chat.messages) == ("Hello", [])
+    chat._send_button.click()
+    assert (chat.problem.value, len(chat.messages)) == ("", 2)
+    with pytest.raises(nbt.ToolkitError, match="not a str"):
+        Chat("a name")

@@ -1,0 +1,45 @@
+import pytest
+
+from nbtoolkit import ToolkitError
+from nbtoolkit.model.scores import Evaluation, Scores
+from nbtoolkit.widgets.comparison import Comparison
+
+
+def evaluation(count):
+    """Before, only row 0 is right. After, all but rows 0 and 7 are."""
+    rows = range(count)
+    before = Scores(2.0, 0.1, 0.25, tuple("<no>" if n else "yes" for n in rows))
+    after = tuple("<no>" if n in (0, 7) else "yes" for n in rows)
+    return Evaluation(0.5, 0.8, 0.75, after, before, tuple(f"<q{n}>" for n in rows), ("yes",) * count, "<m>", None)
+
+
+def shown(view):
+    return [n for n in range(12) if f"&lt;q{n}&gt;" in view._table.value]
+
+
+def test_pages_and_filters():
+    view = Comparison(evaluation(12))
+    assert (shown(view), view._previous.disabled) == ([0, 1, 2, 3, 4], True)
+    for _ in range(3):
+        view._next.click()
+    assert (shown(view), view._position.value, view._next.disabled) == ([10, 11], "11 to 12 of 12", True)
+    view._previous.click()
+    assert shown(view) == [5, 6, 7, 8, 9]
+    for name, rows in (("Wrong after", [0, 7]), ("Broken by training", [0]), ("Fixed by training", [1, 2, 3, 4, 5])):
+        view._filter.value = name
+        assert shown(view) == rows
+
+
+def test_scores_are_shown_and_text_stays_text():
+    view = Comparison(evaluation(1))
+    assert all(figure in view.children[0].value for figure in ("2.000", "0.500", "1.65", "80.0%", "0.750", "&lt;m&gt;"))
+    assert "<no>" not in view._table.value
+    assert "Perplexity" in repr(view)
+    view._filter.value = "Fixed by training"
+    assert "There are none" in view._table.value
+
+
+def test_raw_text_and_bad_input():
+    assert "no answers" in Comparison(evaluation(0)).children[1].value
+    with pytest.raises(ToolkitError, match="evaluate"):
+        Comparison(evaluation(1).base)

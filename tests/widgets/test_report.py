@@ -1,0 +1,42 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import nbtoolkit as nbt
+from nbtoolkit.widgets.report import save_report
+from tests import pipeline, tiny
+
+
+@pytest.fixture(scope="module")
+def evaluation(tiny_model, tmp_path_factory):
+    model, _ = pipeline.trained(tiny_model(), max_steps=2, output_dir=str(tmp_path_factory.mktemp("runs")))
+    rows = [*tiny.colour_rows(6), tiny.chat("<script>alert(1)</script> é", "<b>no</b>")]
+    return nbt.evaluate(model, rows, max_new_tokens=2, progress=None)
+
+
+def test_it_stands_alone_with_the_curve_and_every_answer_as_text(evaluation):
+    page = save_report(evaluation, "out/report.html").read_text(encoding="utf-8")
+    assert [address[:22] for address in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/png;base64,"]
+    assert "in 2 steps" in page
+    assert all(f"{scores.loss:.3f}" in page for scores in (evaluation, evaluation.base))
+    assert all(thing in page for thing in tiny.COLOURS)
+    assert "&lt;script&gt;alert(1)&lt;/script&gt; é" in page
+    assert "&lt;b&gt;no" in page
+
+
+@pytest.mark.parametrize("directory", [None, Path("gone")])
+def test_without_a_run_it_says_why_there_is_no_curve(evaluation, directory):
+    page = save_report(dataclasses.replace(evaluation, run_directory=directory), "report.html").read_text()
+    assert "no loss curve" in page
+
+
+def test_it_replaces_a_report_and_nothing_else_unless_told(evaluation):
+    assert save_report(evaluation, "report.html") == save_report(evaluation, "report.html")
+    Path("data.csv").write_text("mine")
+    for path, message in (("data.csv", "not a report"), (".", "must name a file"), ("data.csv/x.html", "Cannot write")):
+        with pytest.raises(nbt.ToolkitError, match=message):
+            save_report(evaluation, path)
+    assert Path("data.csv").read_text() == "mine"
+    assert "<html" in save_report(evaluation, "data.csv", overwrite=True).read_text()
