@@ -21,7 +21,7 @@ from nbtoolkit.model.loading import quantization_config
 from nbtoolkit.planning.anatomy import _skeleton
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.lora import dense_weight
-from nbtoolkit.step.modules import TORCH_DTYPES
+from nbtoolkit.step.modules import TORCH_DTYPES, causal_model
 
 
 class Merger:
@@ -61,15 +61,22 @@ class Merger:
         if layer not in self._quantized and layer not in self._source.lora:
             yield from (self._stored.read(key, rows) for rows in row_blocks(self.layout[key]))
             return
-        weight = self._stored.read(key).to(recipe.device)
-        if layer in self._quantized:
-            weight = as_trained(weight, recipe, transposed=layer in self._transposed)
+        weight = self._base_weight(key, layer).to(recipe.device)
         for rows in row_blocks(weight):
             block = weight[rows].float()
             if layer in self._source.lora:
                 a, b = (matrix.to(recipe.device) for matrix in self._source.lora[layer])
                 block = block.addmm(a.T[rows], b.T) if layer in self._transposed else block.addmm(b[rows], a)
             yield block
+
+    def _base_weight(self, key: str, layer: str) -> Tensor:
+        model, recipe, transposed = self._source.model, self._source.recipe, layer in self._transposed
+        if layer not in self._quantized:
+            return self._stored.read(key)
+        if model and not model._parked:  # It holds the result already, and quantizing on a CPU is slow.
+            live = causal_model(model.module).get_submodule(layer)
+            return _widened(getattr(live, "base_layer", live), recipe, transposed=transposed)
+        return as_trained(self._stored.read(key).to(recipe.device), recipe, transposed=transposed)
 
 
 def quantized_layers(source: Source) -> set[str]:
@@ -90,16 +97,20 @@ def as_trained(weight: Tensor, recipe: Recipe, *, transposed: bool) -> Tensor:
     """A weight after its trip through the recipe's quantization."""
     import bitsandbytes
 
-    dtype = TORCH_DTYPES[recipe.dtype]
-    matrix = (weight.T if transposed else weight).to(dtype)
+    matrix = (weight.T if transposed else weight).to(TORCH_DTYPES[recipe.dtype])
     with torch.device("meta"):
         if recipe.quantization == "int8":
             layer = bitsandbytes.nn.Linear8bitLt(1, 1, has_fp16_weights=False)
         else:
             layer = bitsandbytes.nn.Linear4bit(1, 1, quant_type=recipe.quantization, compress_statistics=True)
     layer.weight = type(layer.weight)(matrix.cpu(), requires_grad=False, **vars(layer.weight)).to(weight.device)
-    dense = dense_weight(layer, torch.float32 if recipe.quantization == "int8" else dtype)
+    dense = _widened(layer, recipe, transposed=transposed)
     layer.weight = None  # The layer and its weight refer to each other, and would wait for the garbage collector.
+    return dense
+
+
+def _widened(layer: Any, recipe: Recipe, *, transposed: bool) -> Tensor:
+    dense = dense_weight(layer, torch.float32 if recipe.quantization == "int8" else TORCH_DTYPES[recipe.dtype])
     return dense.T if transposed else dense
 
 

@@ -13,7 +13,6 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import Tensor
 
-from nbtoolkit import hardware
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import ignore
 from nbtoolkit.exporters.merging import as_trained, quantized_layers
@@ -82,7 +81,6 @@ def _from_disk(source: Source, folder: Path, scratch: Path) -> Iterator[Any]:
         if found["missing_keys"]:
             raise ToolkitError(f"transformers finds no {min(found['missing_keys'])} in it.")
         yield module
-    hardware.release_cached("cpu")
 
 
 @torch.no_grad()

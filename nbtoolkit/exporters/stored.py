@@ -66,7 +66,7 @@ def write_safetensors(folder: Path, layout: Mapping[str, Tensor], blocks: Mappin
             size = 0
         shards[-1].append(key)
         size += layout[key].nbytes
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         weight_map |= dict.fromkeys(keys, name)

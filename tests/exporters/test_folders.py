@@ -119,7 +119,7 @@ def test_the_adapter_in_memory_is_rescued_and_loads_in_stock_peft(tiny_model):
 
 def test_a_killed_run_exports_its_checkpoint(tiny_model):
     with pytest.raises(nbt.TrainingInterrupted) as stop:
-        pipeline.trained(tiny_model(), progress=Events(at_step=3, do=pipeline.interrupt))
+        pipeline.trained(tiny_model("gpt2"), quantization="fp4", progress=Events(at_step=3, do=pipeline.interrupt))
     run, events = stop.value.run, Events()
     shutil.rmtree(run.adapter_path)
     nbt.export(run, "out", progress=events)
