@@ -14,7 +14,7 @@ from nbtoolkit.cluster import checks
 from nbtoolkit.cluster.orders import Order
 from nbtoolkit.cluster.written import ENTRY, ClusterJob, run_client, write_job
 from nbtoolkit.errors import ToolkitError, not_one_of
-from nbtoolkit.events import Listener
+from nbtoolkit.events import Listener, Note
 from nbtoolkit.files import PathLike
 from nbtoolkit.hardware.storage import WORKBENCH_HOME
 
@@ -53,6 +53,8 @@ def start(
             raise not_one_of(what, value, choices)
     jobs = checks.path("directory", directory)
     mount = _mount(mount_path, jobs, order)
+    if hub.is_folder(model := order.recipe.model) and not Path(model).is_relative_to(mount):
+        progress(Note(f"The model {model} is not on the volume at {mount}, so the image must hold it.", "warning"))
     gpu, stock_runtime = _VENDORS[vendor]
     resources = {
         "cpu": str(checks.count("cpus", 4 * processes if cpus is None else cpus)),
@@ -94,15 +96,13 @@ def start(
 
 def _mount(given: PathLike | None, jobs: Path, order: Order) -> Path:
     needed = {"directory": jobs, "output_dir": Path(order.recipe.output_dir)}
-    if hub.is_folder(order.recipe.model):
-        needed["model"] = Path(order.recipe.model)
     if given is not None:
         mount = checks.path("mount_path", given)
     elif jobs.is_relative_to(WORKBENCH_HOME):  # Further volumes of a workbench are mounted below its home.
         mount = next(path for path in (jobs, *jobs.parents) if os.path.ismount(path) or path == WORKBENCH_HOME)
     else:
-        mount = Path(os.path.commonpath([Path.cwd(), *needed.values()]))
-        mount = Path.cwd() if mount == mount.parent else mount
+        mount = Path(os.path.commonpath(list(needed.values())))
+        mount = jobs.parent if mount == mount.parent else mount
     if mount == mount.parent or ":" in str(mount):
         raise checks.refused("mount_path", str(mount), "a folder below the root, without a colon in its path")
     for what, path in needed.items():

@@ -124,8 +124,10 @@ class Follower:
         advice = f" The run is in {self.directory}; the same call continues it." if self.directory else ""
         if self._failures:
             first = min(self._failures, key=lambda failure: failure["time"])
+            if not first["details"]:  # A ToolkitError says itself what to do.
+                return ToolkitError(f"Rank {first['rank']} failed: {first['message']}")
             error = ToolkitError(f"Rank {first['rank']} failed: {first['message'].rstrip('.')}.{advice}")
-            error.__cause__ = RuntimeError(first["details"]) if first["details"] else None
+            error.__cause__ = RuntimeError(first["details"])
             return error
         if not (death := re.search(r"failed \(exitcode: (-?\d+)\) local_rank: (\d+)", log)):
             ending = "\n".join(log.splitlines()[-_LOG_LINES:])

@@ -44,6 +44,11 @@ def test_older_trainers_get_the_same_volumes_under_their_own_field(write):
         assert (spec[field], "runtimePatches" in spec) == ([target | entry], False)
 
 
+def test_a_model_off_the_volume_is_warned_of(write, tiny_model, caplog):
+    write("kubeflow", tiny_model())
+    assert "so the image must hold it" in caplog.text
+
+
 def test_the_pods_command_trains(reference, odd_folder, stand_in, free_port):
     recipe = reference.recipe.replace(model=shutil.copytree(reference.recipe.model, "model"))
     spec = manifest(nbt.launch(recipe, reference.data, target="kubeflow", progress=None))["spec"]

@@ -1,6 +1,9 @@
+import argparse
 import json
 import os
 import signal
+import subprocess
+import threading
 
 import psutil
 import pytest
@@ -9,6 +12,7 @@ from torch.testing import assert_close
 
 import nbtoolkit as nbt
 from nbtoolkit import cli
+from nbtoolkit.cluster import worker
 from nbtoolkit.cluster.reports import Follower, Reporter
 from nbtoolkit.events import Note, Step, TrainingStarted
 
@@ -77,6 +81,15 @@ def test_an_interrupt_before_the_first_step_leaves_no_process(reference, monkeyp
         nbt.launch(reference.recipe, reference.data, progress=None)
     psutil.wait_procs(seen, timeout=1)
     assert all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in seen)
+
+
+def test_the_leader_stops_once_its_launcher_is_gone():
+    stopped = threading.Event()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as launcher:
+        args = argparse.Namespace(stop_file=None, owner=launcher.pid)
+        threading.Thread(target=worker._watch, args=(args, stopped.set), daemon=True).start()
+        assert not stopped.wait(0.3)
+    assert stopped.wait(30)
 
 
 def test_the_follower_waits_for_whole_lines_and_tells_each_warning_once(tmp_path):

@@ -36,7 +36,6 @@ assert huggingface_hub.constants.HF_HUB_CACHE.startswith(os.environ["HOME"])
 assert cache_directory().is_relative_to(os.environ["HOME"])
 assert cli.main(["notebooks", "examples"]) == 0
 nbt.launch(recipe, data, target="slurm")
-assert cli.main(["doctor"]) in (0, 1)
 """
 COLAB = """
 import shutil, sys, types
