@@ -40,9 +40,9 @@ assert nbtoolkit.hardware.host.read_cpu().total_bytes == {LIMIT_BYTES}
 """
 
 
-def children_bytes() -> int:
+def resident_bytes(processes: list[psutil.Process]) -> int:
     total = 0
-    for process in psutil.Process().children(recursive=True):
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             total += process.memory_info().rss
     return total
@@ -55,7 +55,9 @@ def peak_of(path: Path) -> int:
 
     def sample() -> None:
         while not done.wait(0.01):
-            samples.append(children_bytes())
+            if len(samples) % 50 == 1:  # Listing the processes costs far more than reading their sizes.
+                children = psutil.Process().children(recursive=True)
+            samples.append(resident_bytes(children))
 
     threading.Thread(target=sample, daemon=True).start()
     try:
