@@ -154,8 +154,8 @@ def trainer_for(
             if trainer.is_in_train:  # The trackers close their files on this.
                 trainer.callback_handler.on_train_end(args, trainer.state, trainer.control)
             trainer.accelerator.free_memory()
-            vars(trainer.callback_handler).clear()
-            vars(trainer).clear()
+            trainer.callback_handler.__dict__.clear()
+            trainer.__dict__.clear()
 
 
 @contextlib.contextmanager
