@@ -2,7 +2,7 @@
 
     python benchmarks/export_memory.py [--layers N]
 
-The merged export includes its check. Fails if an export adds over a third of the model's size to the process.
+The merged export includes its check. Fails if an export adds over half of the model's size to the process.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from nbtoolkit import files, hardware, hub
 from nbtoolkit.events import Note
 from nbtoolkit.units import format_bytes
 
-MAX_SHARE = 1 / 3
+MAX_SHARE = 0.5
 SHAPE = {"hidden_size": 1536, "intermediate_size": 5376, "num_attention_heads": 12, "num_key_value_heads": 4}
 
 

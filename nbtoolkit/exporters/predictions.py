@@ -17,6 +17,7 @@ from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import ignore
 from nbtoolkit.exporters.merging import as_trained, quantized_layers
 from nbtoolkit.exporters.source import Source
+from nbtoolkit.exporters.stored import StoredWeights
 from nbtoolkit.files import PARTIAL_PREFIX
 from nbtoolkit.model.noise import bars_as_events
 from nbtoolkit.step.modules import autocast, swapped
@@ -66,12 +67,14 @@ def _from_disk(source: Source, folder: Path, scratch: Path) -> Iterator[Any]:
     """Stock transformers, with each weight left on disk until its layer runs."""
     from transformers import AutoModelForCausalLM
 
+    # Asked for another dtype than the files', transformers reads and converts every weight while it loads.
+    stored = max(StoredWeights(folder).layout.values(), key=Tensor.numel).dtype
     # Weights that transformers rearranges while loading, such as experts, are written out again.
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=scratch) as offloaded:
         with bars_as_events(ignore), swapped(logging.getLogger("accelerate.big_modeling"), "disabled", True):
             module, found = AutoModelForCausalLM.from_pretrained(
                 folder,
-                dtype=torch.float32,
+                dtype=stored,
                 attn_implementation="eager",
                 device_map={"": "disk"},
                 offload_folder=offloaded,
@@ -80,7 +83,7 @@ def _from_disk(source: Source, folder: Path, scratch: Path) -> Iterator[Any]:
             )
         if found["missing_keys"]:
             raise ToolkitError(f"transformers finds no {min(found['missing_keys'])} in it.")
-        yield module
+        yield module.float()  # Each weight is now widened as it comes from the disk.
 
 
 @torch.no_grad()
