@@ -128,6 +128,8 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
                 trust_remote_code=plan.trust_remote_code,
                 dtype=TORCH_DTYPES[plan.dtype],
                 attn_implementation=plan.attention,
+                _attn_implementation=plan.attention,  # In transformers 5.15, config.json outranks the line above.
+                use_kernels=False,  # They are code from the Hub, and replace the layers' forward at each train().
                 device_map=plan._blueprint.device_map or {"": "cpu" if plan.offload else plan.device},
                 quantization_config=quantization_config(quantization, TORCH_DTYPES[plan.dtype]),
                 output_loading_info=True,
