@@ -8,7 +8,7 @@ from nbtoolkit.hardware.finding import Finding
 from nbtoolkit.hardware.known_errors import explain, explained, is_out_of_memory
 from nbtoolkit.hardware.limits import cpu_threads
 from nbtoolkit.hardware.machine import Device, Machine, machine_names, named_machine
-from nbtoolkit.hardware.memory import PeakMeter, Reading, read_memory, release_cached
+from nbtoolkit.hardware.memory import PeakMeter, Reading, bytes_in_use, read_memory, release_cached
 from nbtoolkit.hardware.precision import choose_dtype, dtype_support, use_tf32
 from nbtoolkit.hardware.probing import probe
 from nbtoolkit.hardware.quantization import guard_bitsandbytes, quantization_support
@@ -22,6 +22,7 @@ __all__ = [
     "PeakMeter",
     "Reading",
     "Support",
+    "bytes_in_use",
     "choose_attention",
     "choose_device",
     "choose_dtype",

@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
@@ -80,6 +80,12 @@ def gpu_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def package_versions() -> dict[str, str]:
+    """Read again only when a folder on the path has changed, as it does with every installation."""
+    return dict(_package_versions(tuple((path, os.stat(path).st_mtime_ns) for path in sys.path if os.path.isdir(path))))
+
+
+@lru_cache(maxsize=1)
+def _package_versions(path_state: object) -> dict[str, str]:
     versions = {}
     for name in _PACKAGES:
         try:

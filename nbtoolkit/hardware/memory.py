@@ -70,7 +70,7 @@ class PeakMeter:
     def peak_bytes(self) -> int:
         with _lock:
             if self in _meters:
-                self._peak = max(self._peak, _counted_peak(self.device) if self._exact else _in_use(self.device))
+                self._peak = max(self._peak, _counted_peak(self.device) if self._exact else bytes_in_use(self.device))
             return self._peak
 
     def __enter__(self) -> Self:
@@ -78,7 +78,7 @@ class PeakMeter:
             _note_peak(self.device)
             for meter in _meters:
                 meter._peak = meter.peak_bytes
-            self._exact, self._peak = _reset_peak(self.device), _in_use(self.device)
+            self._exact, self._peak = _reset_peak(self.device), bytes_in_use(self.device)
             _meters.append(self)
         if not self._exact:
             self._done.clear()
@@ -117,7 +117,7 @@ def _indexed(device: str) -> str:
     return {"cuda": "cuda:0", "xpu": "xpu:0", "mps:0": "mps"}.get(str(device), str(device))
 
 
-def _in_use(device: str) -> int:
+def bytes_in_use(device: str) -> int:
     if device == "cpu":
         return psutil.Process().memory_info().rss
     gpu = sensors.runtime(device)
@@ -126,7 +126,7 @@ def _in_use(device: str) -> int:
 
 def _held(device: str) -> int:
     if device == "cpu":
-        return _in_use(device)
+        return bytes_in_use(device)
     gpu = sensors.runtime(device)
     return gpu.driver_allocated_memory() if device == "mps" else gpu.memory_reserved(device)
 
@@ -159,4 +159,4 @@ def _reset_peak(device: str) -> bool:
         _CLEAR_REFS.write_text("5")
     except OSError:
         return False
-    return 0 < _counted_peak(device) <= 1.02 * _in_use(device)  # Some sandboxes accept the write and ignore it.
+    return 0 < _counted_peak(device) <= 1.02 * bytes_in_use(device)  # Some sandboxes accept the write and ignore it.

@@ -95,7 +95,7 @@ def _rows_that_fit(model: Model, tokens: int) -> int:
     row = 2 * len(anatomy.layers) * anatomy.key_heads * anatomy.head_size * size * tokens + 12 * anatomy.vocabulary
     reading = hardware.read_memory(plan.device)
     room = min(reading.capacity - reading.other, parse_bytes(plan.memory_limit or reading.capacity))
-    return max(1, (room - hardware.memory._in_use(plan.device)) // 2 // row)
+    return max(1, (room - hardware.bytes_in_use(plan.device)) // 2 // row)
 
 
 def _stock_decode(

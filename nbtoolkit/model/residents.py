@@ -7,8 +7,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import psutil
-
 from nbtoolkit import hardware
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.hardware import Machine
@@ -35,8 +33,15 @@ def register(model: Model, cell: Cell | None) -> None:
 
 
 def occupancy(machine: Machine, *, including: Model | None = None) -> Occupancy:
-    """Counts as reusable every model that could be unloaded, and `including`."""
-    return _occupancy(machine, [*_removable(including), *([including] if including else [])])
+    """Counts as reusable every model that could be unloaded, and `including`. Nothing, on another computer."""
+    if not machine.same_hardware(hardware.probe(trials=False)):
+        return Occupancy()
+    held: Counter[str] = Counter()
+    for model in [*_removable(including), *([including] if including else [])]:
+        held.update(model._bytes_by_device())
+    # A CPU estimate covers the whole process, so there all that the process holds is the plan's to use.
+    resident = hardware.bytes_in_use("cpu")
+    return Occupancy({**held, "cpu": resident}, max(0, resident - held["cpu"]))
 
 
 def make_room(plan: Plan, progress: Listener, *, cell: Cell | None = None, keep: Model | None = None) -> None:
@@ -61,18 +66,6 @@ def _evict(model: Model, reason: str, progress: Listener) -> None:
     kept = f" Its adapter is safe in {model.run_directory}." if model.has_adapter else ""
     model._release(reason)
     progress(Note(f"Unloaded the earlier {model.plan.model} ({size}), because {reason}.{kept}"))
-
-
-def _occupancy(machine: Machine, models: list[Model]) -> Occupancy:
-    held: Counter[str] = Counter()
-    for model in models:
-        held.update(model._bytes_by_device())
-    resident = psutil.Process().memory_info().rss
-    reusable = {"cpu": resident}
-    for device in machine.devices:
-        cached = device.own_bytes - hardware.memory._in_use(device.id) if device.own_bytes else 0
-        reusable[device.id] = held[device.id] + max(0, cached)
-    return Occupancy(reusable, max(0, resident - held["cpu"]))
 
 
 def _has_room(plan: Plan, keep: Model | None) -> bool:

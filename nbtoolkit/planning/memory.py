@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbtoolkit.planning.anatomy import Anatomy, Layer, Weights
@@ -67,7 +65,7 @@ class Memory:
         return {name: size for name, size in named.items() if size}
 
     def __add__(self, other: Memory) -> Memory:
-        return Memory(*map(sum, zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)))
+        return Memory(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -97,42 +95,55 @@ class Setup:
         return 4 if self.options.widen else self.size
 
 
-def weight_bytes(weights: Weights, setup: Setup) -> float:
+def _weight_bytes(weights: Weights, setup: Setup) -> float:
     return weights.other * setup.size + weights.quantizable * _QUANTIZED_BYTES.get(setup.quantization, setup.size)
 
 
-def estimate(
-    anatomy: Anatomy, work: Workload, setup: Setup, layers: Sequence[Layer], *, has_head: bool = True
-) -> Memory:
-    """The memory of the device that holds these layers and, with `has_head`, everything beside them."""
-    tokens = _micro_batch_tokens(work, setup)
-    stored = [weight_bytes(layer.weights, setup) for layer in layers] or [0.0]
-    # An offloaded layer arrives while the one before it is being freed.
-    weights = (2 * max(stored) if setup.offload else sum(stored)) + has_head * weight_bytes(anatomy.outside, setup)
-    host = sum(stored) if setup.offload else 0
-    if setup.on_cpu:
-        weights, host = weights + host, 0
-    trained = setup.rank * sum(
-        item.inputs + item.outputs for layer in layers for item in layer.linears if item.name in setup.targets
-    )
+class Estimator:
+    """Counts once what does not change while fitting, so that trying a setting costs next to nothing."""
 
-    kept = [tokens * kept_bytes(anatomy, layer, work, setup) for layer in layers] or [0.0]
-    scratch = _scratch_bytes(anatomy, tokens, setup)
-    activations = sum(kept)
-    if setup.checkpointing:
-        activations, scratch = len(layers) * tokens * anatomy.hidden * setup.size, scratch + max(kept)
-    # The loss is over before any layer's backward pass begins, so only the larger of the two counts.
-    loss = has_head * _loss_bytes(anatomy, tokens, work, setup)
-    activations += max(0, scratch - loss)
+    def __init__(self, anatomy: Anatomy, work: Workload, setup: Setup) -> None:
+        self.anatomy, self.work, self.setup = anatomy, work, setup
+        self._kept = [_kept_bytes(anatomy, layer, work, setup) for layer in anatomy.layers]
+        self._trained = [
+            setup.rank * sum(item.inputs + item.outputs for item in layer.linears if item.name in setup.targets)
+            for layer in anatomy.layers
+        ]
+        self._widest = max(max(layer.mlp_width, layer.expert_width // 2) for layer in anatomy.layers)
 
-    short_lived = activations + loss
-    runtime = setup.process_bytes + _HEAP_WASTE * short_lived if setup.on_cpu else 0
-    headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
-    loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
-    return Memory(*map(int, (weights, trained * _TRAINED_BYTES, activations, loss, runtime, headroom, loading, host)))
+    def memory(self, setup: Setup, layers: slice = slice(None), *, has_head: bool = True, available: int = 0) -> Memory:
+        """For the device that holds these layers and, with `has_head`, everything beside them."""
+        anatomy, tokens = self.anatomy, _micro_batch_tokens(self.work, setup)
+        stored = [_weight_bytes(layer.weights, setup) for layer in anatomy.layers[layers]] or [0.0]
+        # An offloaded layer arrives while the one before it is being freed.
+        weights = (2 * max(stored) if setup.offload else sum(stored)) + has_head * _weight_bytes(anatomy.outside, setup)
+        host = sum(stored) if setup.offload else 0
+        if setup.on_cpu:
+            weights, host = weights + host, 0
+
+        kept, scratch = self._kept[layers] or [0.0], self._scratch_bytes(tokens, setup)
+        activations = tokens * sum(kept)
+        if setup.checkpointing:
+            activations, scratch = len(kept) * tokens * anatomy.hidden * setup.size, scratch + tokens * max(kept)
+        # The loss is over before any layer's backward pass begins, so only the larger of the two counts.
+        loss = has_head * _loss_bytes(anatomy, tokens, self.work, setup)
+        activations += max(0, scratch - loss)
+
+        adapter, short_lived = sum(self._trained[layers]) * _TRAINED_BYTES, activations + loss
+        runtime = setup.process_bytes + _HEAP_WASTE * short_lived if setup.on_cpu else 0
+        headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
+        loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
+        parts = weights, adapter, activations, loss, runtime, headroom, loading, host
+        return Memory(*map(int, parts), available_bytes=available)  # type: ignore[misc]
+
+    def _scratch_bytes(self, tokens: int, setup: Setup) -> float:
+        """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""
+        gradients = (3 * self._widest + 4 * self.anatomy.hidden) * (setup.work_size if setup.options.fused_lora else 4)
+        unpacked = (setup.quantization != "none") * setup.size + setup.options.widen * 4
+        return tokens * gradients + self.anatomy.largest_linear * unpacked
 
 
-def kept_bytes(anatomy: Anatomy, layer: Layer, work: Workload, setup: Setup) -> float:
+def _kept_bytes(anatomy: Anatomy, layer: Layer, work: Workload, setup: Setup) -> float:
     """What one layer keeps of one token for the backward pass."""
     options, size = setup.options, setup.size
     fused_mlp = options.fused_layers and options.fused_lora and layer.is_gated and anatomy.activation_tensors == 1
@@ -178,14 +189,6 @@ def _micro_batch_tokens(work: Workload, setup: Setup) -> int:
     return max(
         longest, min(budget, work.step_tokens - setup.options.shared_prefix * work.prefix * (work.batch_size - 1))
     )
-
-
-def _scratch_bytes(anatomy: Anatomy, tokens: int, setup: Setup) -> float:
-    """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""
-    widest = max(max(layer.mlp_width, layer.expert_width // 2) for layer in anatomy.layers)
-    gradients = (3 * widest + 4 * anatomy.hidden) * (setup.work_size if setup.options.fused_lora else 4)
-    unpacked = (setup.quantization != "none") * setup.size + setup.options.widen * 4
-    return tokens * gradients + anatomy.largest_linear * unpacked
 
 
 def _loss_bytes(anatomy: Anatomy, tokens: int, work: Workload, setup: Setup) -> float:

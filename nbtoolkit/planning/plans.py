@@ -34,6 +34,7 @@ class Blueprint:
     """The details that loading and training need from planning."""
 
     data: Data | None
+    model_type: str
     anatomy: Anatomy
     work: Workload
     options: StepOptions
@@ -127,8 +128,11 @@ class Plan:
         notices += [markup.notice("warning", warning) for warning in self.warnings]
         return markup.tag("div", *notices, _stacked_bar(self.memory), markup.muted(self._extras()))
 
+    def _reasons_html(self) -> markup.Html:
+        return markup.table(self._rows(), _HEADER)
+
     def _repr_html_(self) -> str:
-        return markup.card(self._title(), self._summary_html(), markup.table(self._rows(), _HEADER))
+        return markup.card(self._title(), self._summary_html(), self._reasons_html())
 
 
 def record_speed(plan: Plan, tokens_per_second: float) -> None:
@@ -148,7 +152,8 @@ def _stacked_bar(memory: Memory) -> markup.Html:
         segments.append(markup.tag("div", style=f"width:{100 * size / whole:.2f}%;background:{colour}"))
         swatch = markup.tag("span", "■ ", style=f"color:{colour}")
         legend.append(markup.tag("span", swatch, f"{name} {format_bytes(size)}"))
-    edge = f"position:absolute;right:{100 - 100 * memory.available_bytes / whole:.2f}%;top:-3px;bottom:-3px;border-right:2px solid"
+    beyond = 100 - 100 * memory.available_bytes / whole
+    edge = f"position:absolute;right:{beyond:.2f}%;top:-3px;bottom:-3px;border-right:2px solid"
     style = f"display:flex;gap:1px;position:relative;height:16px;margin:8px 0 4px;background:{markup.SHADE}"
     legend.append(markup.tag("span", f"│ Available {format_bytes(memory.available_bytes)}"))
     key = markup.tag("div", *legend, style="display:flex;flex-wrap:wrap;gap:0 14px;font-size:.92em")

@@ -45,7 +45,7 @@ def fitting_reasons(recipe: Recipe, chosen: Candidate, tried: list[Candidate], n
         else f"On, because {unchecked}. It costs about half again the time and changes no result."
         if setup.checkpointing
         else "Off, which is faster: the activations fit.",
-        "quantization": f"nf4, because {unquantized}. It is slower, and the one automatic step that changes the result."
+        "quantization": f"nf4, because {unquantized}. It is the one automatic step that changes the result."
         if setup.quantization != "none"
         else no_quantization or "None, which is faster and exact: the weights fit as they are.",
         "offload": f"Frozen layers wait in RAM and visit the GPU in turn, because {resident}. Expect it to be much slower."
@@ -88,7 +88,12 @@ def verdict(recipe: Recipe, chosen: Candidate, room: Room, max_length: int, woul
         shorter,  # type: ignore[list-item]
         [{"lora_rank": rank} for rank in (16, 8, 4) if rank < recipe.lora_rank],
     ]
-    ways = [next((fields for fields in group if would_fit(**fields)), None) for group in alternatives]
-    fixes = [", ".join(f"{name}={value!r}" for name, value in fields.items()) for fields in ways if fields]
+    # The last of each group saves the most, so a group is searched only if that one fits.
+    ways = [
+        next(fields for fields in group if would_fit(**fields))
+        for group in alternatives
+        if group and would_fit(**group[-1])
+    ]
+    fixes = [", ".join(f"{name}={value!r}" for name, value in fields.items()) for fields in ways]
     fixes += ["a smaller model", f"{format_bytes(max(chosen.shortfall, chosen.host_shortfall))} more memory"]
     return f"{problem} What would fit: {'; or '.join(fixes)}."

@@ -12,9 +12,10 @@ from nbtoolkit.data import Data, Tokenized, has_fallback_template, load_tokenize
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Listener, ignore
 from nbtoolkit.hardware import Machine
+from nbtoolkit.hardware.storage import folder_warning
 from nbtoolkit.planning.anatomy import Anatomy, anatomy_of
 from nbtoolkit.planning.fitting import Candidate, Room, fit
-from nbtoolkit.planning.memory import Setup, estimate
+from nbtoolkit.planning.memory import Estimator, Setup
 from nbtoolkit.planning.plans import Blueprint, Plan
 from nbtoolkit.planning.reasons import ASKED, fitting_reasons, verdict
 from nbtoolkit.planning.targets import choose_targets
@@ -35,7 +36,7 @@ class Occupancy:
     reusable: dict[str, int] = field(default_factory=dict)
     """By device: memory that is in use now, but would be there for this run."""
     process_bytes: int = 0
-    """The RAM that it would hold anyway, without any model."""
+    """The RAM that it would hold anyway, without any model. 0 if the plan is for another computer."""
 
 
 def make_plan(
@@ -44,13 +45,16 @@ def make_plan(
     machine: Machine,
     occupancy: Occupancy,
     *,
+    config: Any = None,
     tokenizer: Any = None,
     device_map: dict[str, str] | None = None,
     progress: Listener = ignore,
 ) -> Plan:
-    """`tokenizer` and `device_map` are those of a model that is already loaded."""
+    """`config`, `tokenizer` and `device_map` are those of a model that is already known or loaded."""
     hardware.choose_device(machine, recipe.device)  # This mistake needs no network to find.
-    config = hub.load_config(recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code)
+    config = config or hub.load_config(
+        recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code
+    )
     context = hub.context_length(config)
     if recipe.max_length != "auto" and context and recipe.max_length > context:
         raise ToolkitError(
@@ -84,15 +88,16 @@ class _Planner:
 
     def plan(self, recipe: Recipe, data: Data | None, warnings: list[str]) -> Plan:
         anatomy = anatomy_of(self.config, trust_remote_code=recipe.trust_remote_code)
-        settings, reasons, work, setup, room = self._situation(recipe, anatomy)
-        chosen, tried = fit(recipe, anatomy, work, setup, room)
+        settings, reasons, estimator, room = self._situation(recipe, anatomy)
+        work = estimator.work
+        chosen, tried = fit(recipe, estimator, room)
         support = hardware.quantization_support(self.machine, settings.device, "nf4")
         reasons |= fitting_reasons(recipe, chosen, tried, "" if room.can_quantize else f"None: {support.reason}")
 
         def would_fit(**fields: Any) -> bool:
             try:
                 other = recipe.replace(**fields)
-                return fit(other, anatomy, *self._situation(other, anatomy)[2:])[0].fits
+                return fit(other, *self._situation(other, anatomy)[2:])[0].fits
             except ToolkitError:
                 return False
 
@@ -102,24 +107,27 @@ class _Planner:
             fits, summary = (
                 False,
                 (
-                    f"Does not fit, by {format_bytes(download - disk)}: the download is {format_bytes(download)} and the "
-                    f"disk has {format_bytes(disk)} free. Free some space, or set HF_HOME to a folder on a larger disk."
+                    f"Does not fit, by {format_bytes(download - disk)}: the download is {format_bytes(download)} "
+                    f"and the disk has {format_bytes(disk)} free. Free some space, or point HF_HOME at a larger disk."
                 ),
             )
         if recipe.device == "auto" and (fallback := hardware.cpu_fallback_warning(self.machine)):
             warnings = [fallback, *warnings]
+        if self.occupancy.process_bytes and (short_lived := folder_warning(self.machine, recipe.output_dir)):
+            warnings = [*warnings, short_lived]
         settings = settings.replace(
             quantization=chosen.setup.quantization,
             micro_batch_tokens=chosen.setup.micro_batch_tokens,
             gradient_checkpointing=chosen.setup.checkpointing,
             offload=chosen.setup.offload,
         )
-        unquantized = estimate(anatomy, work, dataclasses.replace(chosen.setup, quantization="none"), anatomy.layers)
+        unquantized = estimator.memory(dataclasses.replace(chosen.setup, quantization="none"))
         blueprint = Blueprint(
             data=data,
+            model_type=self.config.model_type,
             anatomy=anatomy,
             work=work,
-            options=setup.options,
+            options=chosen.setup.options,
             peft_targets=choose_targets(anatomy, recipe.lora_targets).for_peft,
             device_map=_device_map(anatomy, chosen, room),
             # The spare tenth is for generating with the model before it is quantized.
@@ -130,7 +138,7 @@ class _Planner:
         report = self.rows and self.rows.report
         return Plan(recipe, settings, self.machine, reasons, memory, fits, summary, tuple(warnings), report, blueprint)
 
-    def _situation(self, recipe: Recipe, anatomy: Anatomy) -> tuple[Recipe, dict[str, str], Workload, Setup, Room]:
+    def _situation(self, recipe: Recipe, anatomy: Anatomy) -> tuple[Recipe, dict[str, str], Estimator, Room]:
         """Everything that is settled before fitting."""
         machine = self.machine
         device = hardware.choose_device(machine, recipe.device)
@@ -156,7 +164,7 @@ class _Planner:
         options, fast_reason = StepOptions(), f"{ASKED} Padded rows go through the stock model."
         if recipe.fast:
             native = hardware.dtype_support(machine, device.value, dtype.value).level == "native"
-            # trl's kernel is left to where Triton comes with torch and works well: in bf16 it ends the process on RDNA2.
+            # trl's kernel is used where Triton comes with torch and works well: on RDNA2 it can end the process.
             triton = machine.backend(device.value) == "CUDA" and dtype.value == "bf16" and native
             backend = Backend(
                 is_cpu=device.value == "cpu",
@@ -189,7 +197,8 @@ class _Planner:
             dropout=recipe.lora_dropout > 0,
             process_bytes=max(stack, self.occupancy.process_bytes),
         )
-        return settings, reasons, work, setup, self._room(recipe, device.value, anatomy, setup.process_bytes)
+        room = self._room(recipe, device.value, anatomy, setup.process_bytes)
+        return settings, reasons, Estimator(anatomy, work, setup), room
 
     def _workload(self, recipe: Recipe) -> tuple[int, str, Workload]:
         if self.rows is not None:
@@ -209,7 +218,7 @@ class _Planner:
         possible = [name for name, found in support.items() if found.level != "unavailable"]
         if recipe.quantization not in ("auto", "none", *possible):
             raise ToolkitError(
-                f"Quantization {recipe.quantization!r} cannot be used on {device}: {support[recipe.quantization].reason} "
+                f"{recipe.quantization} cannot be used on {device}: {support[recipe.quantization].reason} "
                 f"Choose from: {', '.join(['auto', 'none', *possible])}."
             )
         first, devices, counts = machine.device(device), [device], []

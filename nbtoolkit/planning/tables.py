@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from nbtoolkit import markup
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.hardware import Machine
 from nbtoolkit.planning.plans import Plan
+from nbtoolkit.planning.resolving import Occupancy, make_plan
 from nbtoolkit.recipe import Recipe
+from nbtoolkit.suggestions import suggested_config
 from nbtoolkit.units import format_bytes
 
 
 class FitTable:
     """A cell that cannot be planned shows why, and indexing it raises that error."""
 
-    def __init__(self, recipes: list[Recipe], machines: list[Machine], plan: Callable[[Recipe, Machine], Plan]) -> None:
-        self._header = ["Model", *(machine.label for machine in machines)]
+    def __init__(self, recipes: list[Recipe], machines: list[tuple[Machine, Occupancy]]) -> None:
+        self._header = ["Model", *(machine.label for machine, _ in machines)]
         self._models = [recipe.model for recipe in recipes]
-        self._cells = [[_attempt(plan, recipe, machine) for machine in machines] for recipe in recipes]
+        self._cells = [[_attempt(recipe, *machine) for machine in machines] for recipe in recipes]
 
     def __getitem__(self, place: tuple[int, int]) -> Plan:
         cell = self._cells[place[0]][place[1]]
@@ -57,8 +57,8 @@ def in_brief(plan: Plan | ToolkitError) -> str:
     return ", ".join([f"✓ {format_bytes(plan.memory.required_bytes)}", *(name for name, paid in costs.items() if paid)])
 
 
-def _attempt(plan: Callable[[Recipe, Machine], Plan], recipe: Recipe, machine: Machine) -> Plan | ToolkitError:
+def _attempt(recipe: Recipe, machine: Machine, occupancy: Occupancy) -> Plan | ToolkitError:
     try:
-        return plan(recipe, machine)
+        return make_plan(recipe, None, machine, occupancy, config=suggested_config(recipe.model))
     except ToolkitError as error:
         return error
