@@ -17,6 +17,7 @@ from nbtoolkit.display import ProgressOption, listening
 from nbtoolkit.errors import ToolkitError, not_one_of
 from nbtoolkit.files import PathLike
 from nbtoolkit.recipe import Recipe
+from nbtoolkit.suggestions import SUGGESTED
 
 if TYPE_CHECKING:
     from nbtoolkit.data import Data
@@ -87,25 +88,27 @@ def plan(
 ) -> Plan:
     """Resolve every "auto" for this computer, or for a Machine or one named like "colab-t4". Reads no weights."""
     from nbtoolkit.model import residents
-    from nbtoolkit.planning import Occupancy, make_plan
+    from nbtoolkit.planning import make_plan
 
     recipe = _recipe(recipe)
     rows = None if data is None else load_data(data, progress=progress)
     target = hardware.probe() if machine is None else hardware.named_machine(machine)
-    is_here = machine is None or target.same_hardware(hardware.probe(trials=False))
     with listening(progress) as listener:
-        return make_plan(
-            recipe, rows, target, residents.occupancy(target) if is_here else Occupancy(), progress=listener
-        )
+        return make_plan(recipe, rows, target, residents.occupancy(target), progress=listener)
 
 
-def fit_table(recipes: Iterable[Recipe | str], machines: Iterable[Machine | PathLike]) -> FitTable:
-    """Plan each model for each machine. `table[row, column]` is the Plan."""
+def fit_table(
+    *, models: Iterable[Recipe | str] = SUGGESTED, machines: Iterable[Machine | PathLike] | None = None, **fields: Any
+) -> FitTable:
+    """Plan each model for each machine (by default this one) with these Recipe fields. `table[row, column]` is a Plan."""
+    from nbtoolkit.model import residents
     from nbtoolkit.planning.tables import FitTable
 
-    targets = [hardware.named_machine(machine) for machine in ([machines] if isinstance(machines, str) else machines)]
-    wanted = [_recipe(recipe) for recipe in ([recipes] if isinstance(recipes, str | Recipe) else recipes)]
-    return FitTable(wanted, targets, lambda recipe, machine: plan(recipe, machine=machine, progress=None))
+    recipes = [_recipe(model).replace(**fields) for model in ([models] if isinstance(models, str | Recipe) else models)]
+    named = [hardware.probe()] if machines is None else [machines] if isinstance(machines, str) else machines
+    return FitTable(
+        recipes, [(machine, residents.occupancy(machine)) for machine in map(hardware.named_machine, named)]
+    )
 
 
 @_releasing

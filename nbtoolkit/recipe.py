@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -111,6 +112,14 @@ class Recipe:
 
     def _repr_html_(self) -> str:
         return markup.code(repr(self))
+
+
+def parse_value(text: str) -> object:
+    """What a typed entry stands for. The Recipe judges it, so that widgets, flags and Python give the same errors."""
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 # A check takes a field's name and value, and returns the value in its normal form or raises.

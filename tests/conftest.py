@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,13 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Freeing a model runs the collector, which would otherwise walk every imported library each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

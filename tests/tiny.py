@@ -26,7 +26,7 @@ FAMILIES = {
     "qwen3": _SIZES,
     "granite": {**_SIZES, "logits_scaling": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.7},
     "gemma2": {**_SIZES, "sliding_window": 8, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0},
-    "gemma3_text": {
+    "gemma3": {
         **_SIZES,
         "sliding_window": 8,
         "final_logit_softcapping": 2.0,
@@ -91,7 +91,17 @@ def build_model(folder: Path, family="llama", *, template=CHATML, **overrides) -
 
     tokenizer = build_tokenizer(template)
     tokens = {"vocab_size": 384, "bos_token_id": 0, "pad_token_id": 0, "eos_token_id": tokenizer.eos_token_id}
-    config = AutoConfig.for_model(family, **{**FAMILIES[family], **tokens, **overrides})
+    settings = {**FAMILIES[family.replace("gemma3_text", "gemma3")], **tokens, **overrides}
+    if family == "gemma3":
+        sight = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "image_size": 32,
+        }
+        settings = {"text_config": settings, "vision_config": sight, "mm_tokens_per_image": 1, "initializer_range": 0.1}
+    config = AutoConfig.for_model(family, **settings)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -49,5 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         print(f"nbtoolkit: {str(interrupt) or 'Interrupted.'}", file=sys.stderr)
         return 130
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not exist in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(json.dumps(outcome.data, indent=2, default=str) if args.json else outcome.text)
     return int(outcome.status)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 
-from nbtoolkit.recipe import Recipe
+from nbtoolkit.recipe import Recipe, parse_value
 
 _FIELDS = dataclasses.fields(Recipe)[1:]
 _TEXT = ("revision", "output_dir", "lora_targets", "report_to")
-_WORDS = {"true": True, "false": False, "on": True, "off": False}
 
 
 def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,20 +19,12 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         if isinstance(field.default, bool):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=note)
         elif str(field.type).startswith("bool"):
-            group.add_argument(flag, nargs="?", const=True, type=_value, metavar="true|false|auto", help=note)
+            group.add_argument(flag, nargs="?", const=True, type=parse_value, metavar="true|false|auto", help=note)
         else:
-            group.add_argument(flag, type=str if field.name in _TEXT else _value, metavar="VALUE", help=note)
+            group.add_argument(flag, type=str if field.name in _TEXT else parse_value, metavar="VALUE", help=note)
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
     recipe = Recipe.load(args.model) if args.model.endswith(".toml") else Recipe(args.model)
     given = {field.name: getattr(args, field.name) for field in _FIELDS}
     return recipe.replace(**{name: value for name, value in given.items() if value is not None})
-
-
-def _value(text: str) -> object:
-    """The Recipe judges the value, so that the command line and Python give the same errors."""
-    for number in (int, float):
-        with contextlib.suppress(ValueError):
-            return number(text)
-    return _WORDS.get(text.lower(), text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import importlib.metadata
@@ -51,7 +52,8 @@ class Record:
         self.settings = dataclasses.asdict(plan._settings)
         self.versions = {"nbtoolkit": __version__, "python": platform.python_version()}
         for name in _PACKAGES:
-            self.versions |= {name: found.version for found in importlib.metadata.distributions(name=name)}
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                self.versions[name] = importlib.metadata.version(name)
 
     def write(self, directory: Path) -> None:
         write_text(directory / RECORD, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1) + "\n")

@@ -121,7 +121,8 @@ class Job:
             )
         self._progress(
             Note(
-                f"This run is already finished, so its adapter was loaded from {self.run.directory}. To train again, pass resume=False."
+                f"This run is already finished, so its adapter was loaded from {self.run.directory}. "
+                "To train again, pass resume=False."
             )
         )
 

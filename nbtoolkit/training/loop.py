@@ -152,9 +152,9 @@ class Loop:
             ways = ["free memory on the device"] + ["set gradient_checkpointing='auto'"] * (not may_checkpoint)
             ways += ["set offload=True"] * (self.plan.device != "cpu" and not self.plan.offload)
             raise ToolkitError(
-                f"Out of memory in step {self.done + 1}, with one row of {longest:,} tokens at a time and nothing left to "
-                f"give up. To continue this run, {' or '.join(ways)}. For a new one, lower max_length, quantize, "
-                "or choose a smaller model."
+                f"Out of memory in step {self.done + 1}, with one row of {longest:,} tokens at a time and nothing "
+                f"left to give up. To continue this run, {' or '.join(ways)}. For a new one, lower max_length, "
+                "quantize, or choose a smaller model."
             ) from error
         self.progress(
             Note(

@@ -55,6 +55,6 @@ def _card(record: Record, history: list[Step]) -> str:
     # JSON keeps each value on one line, and the indent makes the block code, so no value becomes markup.
     lines = "".join(f"    {name}: {json.dumps(value)}\n" for name, value in facts.items() if value is not None)
     return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter\n\nTrained with nbtoolkit on the assistant's turns.\n\n{lines}\n"
+        f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter\n\nTrained with nbtoolkit.\n\n{lines}\n"
         "Load it with `peft.AutoPeftModelForCausalLM.from_pretrained(folder)` and the tokenizer in this folder.\n"
     )

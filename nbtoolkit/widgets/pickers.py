@@ -223,17 +223,19 @@ class QuantizationSelector(_Selector):
     def _support(self, method: str) -> hardware.Support:
         return hardware.quantization_support(self.machine, self._device_id(), method)
 
-    def _possible(self) -> list[str]:
+    @property
+    def available(self) -> list[str]:
+        """The methods that work on the device."""
         return [method for method in QUANTIZATIONS if self._support(method).level != "unavailable"]
 
     def _options(self) -> dict[str, str]:
         notes = {"native": "", "emulated": " · slow here", "unavailable": " · unavailable"}
         sizes = {"none": "full size", "nf4": "4 bits, recommended", "fp4": "4 bits", "int8": "8 bits"}
-        options = {"auto": "auto → only if needed to fit" if len(self._possible()) > 1 else "auto → none"}
+        options = {"auto": "auto → only if needed to fit" if len(self.available) > 1 else "auto → none"}
         return options | {name: f"{name} · {sizes[name]}{notes[self._support(name).level]}" for name in QUANTIZATIONS}
 
     def _judge(self, value: str) -> tuple[str, str]:
-        if value == "auto" and len(self._possible()) > 1:
+        if value == "auto" and len(self.available) > 1:
             return "ok", "Quantizing saves memory but is slower, so it is used only if needed to fit."
         if value == "auto":
             return "warning", f"{self._support('nf4').reason} `nbtoolkit doctor` prints the fix."
@@ -241,6 +243,6 @@ class QuantizationSelector(_Selector):
             raise not_one_of("quantization", value, ("auto", *QUANTIZATIONS))
         if (support := self._support(value)).level == "unavailable":
             raise ToolkitError(
-                f"{value} is unavailable. {support.reason} Choose from: auto, {', '.join(self._possible())}."
+                f"{value} is unavailable. {support.reason} Choose from: auto, {', '.join(self.available)}."
             )
         return "ok", support.reason

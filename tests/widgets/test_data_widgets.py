@@ -13,6 +13,10 @@ from tests.tiny import chat, colour_rows
 
 
 def upload(picker, name, content):
+    if hasattr(picker.upload, "_counter"):  # ipywidgets 7
+        picker.upload.metadata, picker.upload.data = [{"name": name}], [content]
+        picker.upload._counter += 1
+        return
     file = {"name": name, "type": "", "size": len(content), "content": memoryview(content)}
     picker.upload.value = ({**file, "last_modified": datetime.datetime.now(datetime.UTC)},)
 

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# TORCH=cpu, or a build such as cu126 or rocm7.1, overrides the one that set-up would pick.
+BOOTSTRAP = $(PYTHON) scripts/bootstrap.py --venv .venv --extras lab,dev $(if $(TORCH),--torch $(TORCH))
+FIRST_NOTEBOOK = notebooks/01_first_fine_tune.ipynb
+# Kernels and child processes must find this environment first.
+RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
+
+.PHONY: setup demo lab test lint bench
+
+setup:
+	$(BOOTSTRAP)
+
+demo: setup
+	$(RUN) python scripts/run_notebook.py $(FIRST_NOTEBOOK)
+
+lab: setup
+	$(RUN) jupyter lab $(FIRST_NOTEBOOK) $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
+
+test: setup
+	$(RUN) pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	rm -rf build/notebooks && mkdir -p build/notebooks && cp notebooks/*.ipynb build/notebooks
+	$(RUN) pytest --nbval-lax --nbval-current-env --durations 5 build/notebooks
+
+lint: setup
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+# make bench DATA=rows.jsonl ARGS="--device cuda:0"
+bench: setup
+	$(RUN) python -m benchmarks.training_speed $(DATA) $(ARGS)

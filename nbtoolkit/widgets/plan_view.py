@@ -1,0 +1,58 @@
+"""The plan for a panel's settings, and which of the suggested models would fit with them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import ipywidgets
+
+from nbtoolkit import hardware, markup
+from nbtoolkit.hardware import Machine
+from nbtoolkit.recipe import Recipe
+from nbtoolkit.suggestions import SUGGESTED
+from nbtoolkit.widgets.base import Panel
+
+if TYPE_CHECKING:
+    from nbtoolkit.data import Data
+    from nbtoolkit.planning import Plan
+
+
+class PlanView(Panel):
+    plan: Plan | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.verdict = ipywidgets.HTML(markup.muted("Reading the model's config…"))
+        self.reasons, self.suggestions = ipywidgets.HTML(), ipywidgets.HTML()
+        details = ipywidgets.Accordion([self.reasons, self.suggestions], layout={"margin": "4px 0"})
+        details.selected_index = None
+        details.set_title(0, "Why these settings")
+        details.set_title(1, "Suggested models, and which fit")
+        self.show(self.verdict, details)
+
+    def update(self, recipe: Recipe, data: Data | None, machine: Machine | None) -> None:
+        """`machine` is None for this computer as it is now."""
+        self.plan = None
+        self.guarded(self._plan)(recipe, data, machine or hardware.probe(trials=False))
+        if self.plan is None:
+            self.verdict.value = self.reasons.value = ""
+
+    def _plan(self, recipe: Recipe, data: Data | None, machine: Machine) -> None:
+        from nbtoolkit.model.residents import occupancy
+        from nbtoolkit.planning import make_plan
+        from nbtoolkit.planning.tables import FitTable, in_brief
+
+        held = occupancy(machine)
+        try:
+            self.plan = make_plan(recipe, data, machine, held)
+            self.verdict.value, self.reasons.value = self.plan._summary_html(), self.plan._reasons_html()
+        finally:
+            length = self.plan.max_length if self.plan else recipe.max_length
+            others = [recipe.replace(model=name, revision=None, max_length=length) for name in SUGGESTED]
+            cells = FitTable(others, [(machine, held)])._cells
+            self.suggestions.value = markup.table(
+                (name, in_brief(row[0])) for name, row in zip(SUGGESTED, cells, strict=True)
+            )
+
+    def summary(self) -> str:
+        return self.plan.verdict if self.plan else ""

@@ -1,0 +1,149 @@
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nbtoolkit as nbt
+from nbtoolkit import hub
+from nbtoolkit.hardware import machine_names
+from nbtoolkit.planning.plans import record_speed
+from nbtoolkit.suggestions import SUGGESTED
+from nbtoolkit.units import GIB
+from tests.pipeline import colours
+from tests.planning.shapes import mistral_7b
+
+
+@pytest.fixture(scope="module")
+def plan_7b(tmp_path_factory):
+    folder = mistral_7b(tmp_path_factory.mktemp("mistral"))
+    return lambda machine, **fields: nbt.plan(nbt.Recipe(folder, **fields), machine=machine)
+
+
+@pytest.mark.parametrize(
+    ("machine", "fields", "expected"),
+    [
+        ("colab-t4", {"max_length": 2048}, ("cuda:0", "fp16", "nf4", False)),
+        ("rtx3060", {}, ("cuda:0", "bf16", "nf4", False)),
+        ("openshift-a100", {}, ("cuda:0", "bf16", "none", False)),
+        ("rx7900xt-igpu", {"max_length": 300}, ("cuda:1", "bf16", "none", False)),
+        ("lumi-mi250x", {"device": "cuda:5"}, ("cuda:5", "bf16", "none", False)),
+        ("rtx3060", {"memory_limit": "4GiB"}, ("cuda:0", "bf16", "nf4", True)),
+        ("rx6800", {"max_length": 4096}, ("cuda:0", "fp16", "none", True)),
+    ],
+)
+def test_a_7b_model_on_each_machine(plan_7b, machine, fields, expected):
+    plan = plan_7b(machine, **fields)
+    assert plan.fits and (plan.device, plan.dtype, plan.quantization, plan.offload) == expected
+
+
+@pytest.mark.parametrize("machine", machine_names())
+def test_every_auto_is_resolved_with_a_reason(plan_7b, machine):
+    plan = plan_7b(machine)
+    automatic = [field.name for field in dataclasses.fields(nbt.Recipe) if field.default == "auto"]
+    assert all(getattr(plan, name) != "auto" and plan.reasons[name].endswith(".") for name in automatic)
+    assert json.loads(json.dumps(plan.to_dict()))["memory"]["peak_bytes"] == plan.memory.peak_bytes
+    assert plan.verdict in repr(plan) and "Weights" in plan._repr_html_()
+    assert bool(plan.warnings) == (plan.device == "cpu" and bool(plan.machine.system_gpus))
+
+
+def test_less_memory_gives_up_the_cheapest_first(plan_7b):
+    plans = [plan_7b("openshift-a100", memory_limit=f"{size}GiB", max_length=2048) for size in (39, 17, 13, 4)]
+    assert [(plan.gradient_checkpointing, plan.quantization, plan.offload) for plan in plans] == [
+        (False, "none", False),
+        (True, "none", False),
+        (True, "nf4", False),
+        (True, "nf4", True),
+    ]
+    assert (
+        "Fewer tokens" in plans[0].reasons["micro_batch_tokens"]
+        and "changes the result" in plans[2].reasons["quantization"]
+    )
+
+
+@given(
+    st.integers(1, 40),
+    st.sampled_from(["auto", "none", "int8"]),
+    st.sampled_from(["auto", True, False]),
+    st.sampled_from(["auto", 64, 3000]),
+    st.sampled_from(["openshift-a100", "lumi-mi250x"]),
+)
+def test_explicit_values_are_obeyed_and_a_fit_is_within_the_limit(
+    plan_7b, size, quantization, checkpointing, tokens, machine
+):
+    asked = {"quantization": quantization, "gradient_checkpointing": checkpointing, "micro_batch_tokens": tokens}
+    plan = plan_7b(machine, memory_limit=size * GIB, batch_size=5, **asked)
+    assert (
+        all(getattr(plan, name) == value for name, value in asked.items() if value != "auto") and plan.batch_size == 5
+    )
+    assert not plan.fits or plan.memory.required_bytes <= size * GIB * len(plan.devices)
+
+
+def test_layers_are_split_before_they_are_offloaded_unless_a_device_was_picked(plan_7b):
+    fields = {"memory_limit": "10GiB", "quantization": "none"}
+    plan = plan_7b("lumi-mi250x", **fields)
+    assert plan.fits and plan.devices == ("cuda:0", "cuda:1") and not plan.offload and "split" in plan.reasons["device"]
+    assert plan_7b("lumi-mi250x", device="cuda:3", **fields).offload
+
+
+def test_the_split_is_a_device_map_that_accelerate_accepts(plan_7b):
+    import torch
+    from accelerate.utils import check_device_map
+    from transformers import AutoModelForCausalLM
+
+    plan = plan_7b("lumi-mi250x", memory_limit="10GiB", quantization="none")
+    with torch.device("meta"):
+        check_device_map(AutoModelForCausalLM.from_config(hub.load_config(plan.model)), plan._blueprint.device_map)
+    places = [plan._blueprint.device_map[f"model.layers.{number}"] for number in range(32)]
+    assert places == sorted(places) and plan._blueprint.device_map["lm_head"] == "cuda:0"
+
+
+def test_a_misfit_says_by_how_much_and_what_would_fit(plan_7b):
+    fields = {"quantization": "nf4", "offload": False, "max_length": 8192, "memory_limit": "7GiB"}
+    plan = plan_7b("rtx3060", **fields)
+    assert not plan.fits and f"by {plan.memory.shortfall_bytes / GIB:.1f} GiB" in plan.verdict
+    assert "offload='auto'" in plan.verdict and "max_length=2048" in plan.verdict
+    assert plan_7b("rtx3060", **fields | {"max_length": 2048}).fits
+    assert "of RAM" in plan_7b("colab-t4", quantization="none", memory_limit="4GiB").verdict
+
+
+def test_the_download_is_set_against_the_disk():
+    machine = dataclasses.replace(nbt.Machine.load("openshift-a100"), free_disk_bytes=5 * GIB)
+    plan = nbt.fit_table(models=SUGGESTED[-1], machines=[machine])[0, 0]
+    assert not plan.fits and "the download is 14.2 GiB" in plan.verdict
+
+
+def test_the_suggested_shapes_have_their_published_sizes():
+    table = nbt.fit_table(machines=["binder", "colab-t4"], max_length=256)
+    sizes = [round(table[row, 1]._blueprint.anatomy.parameters / 1e9, 2) for row in range(len(SUGGESTED))]
+    assert sizes == [0.13, 0.36, 1.54, 4.02, 7.62]
+    assert table[0, 0].fits and not table[-1, 0].fits and "✕ does not fit" in repr(table)
+
+
+def test_data_sets_the_length_the_steps_and_then_a_time(tiny_model):
+    recipe = nbt.Recipe(tiny_model(num_hidden_layers=1), epochs=2)
+    plan = nbt.plan(recipe, colours(20))
+    assert plan.steps == 6 and plan.max_length == 19 and plan.seconds is None
+    assert plan.memory.activation_bytes < nbt.plan(recipe).memory.activation_bytes / 2
+    record_speed(plan, 10)
+    assert plan.seconds > 50 and "to train" in repr(plan)
+    assert nbt.plan(recipe, colours(20), machine="binder").seconds is None
+
+
+@pytest.mark.parametrize(
+    ("machine", "fields", "words"),
+    [
+        ("rx7900xt-igpu", {"device": "cuda:7"}, r"no device 'cuda:7'.*cuda:1"),
+        ("rx6800", {"quantization": "nf4"}, r"lacks gfx1030.*Choose from: auto, none"),
+        ("colab-t4", {"attention": "flash_attention_2"}, "does not support Tesla T4"),
+        ("colab-t4", {"max_length": 9000}, "at most 8192"),
+        ("colab-t4", {"lora_targets": ["q_proj", "vproj"]}, "Did you mean 'v_proj'"),
+        ("colab-t4", {"lora_targets": ["lm_head"]}, "Choose from: all-linear, q_proj"),
+        ("colab-t4", {"offload": True, "gradient_checkpointing": False}, "must be True"),
+        ("t4", {}, "colab-t4"),
+    ],
+)
+def test_what_cannot_be_obeyed_is_refused(plan_7b, machine, fields, words):
+    with pytest.raises(nbt.ToolkitError, match=words):
+        plan_7b(machine, **fields)

@@ -1,0 +1,62 @@
+"""The step's loss and gradients, and the same from stock transformers and peft, one row at a time."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from nbtoolkit.data import Row
+from nbtoolkit.model.adapters import adapter_weights
+from nbtoolkit.step.modules import autocast
+
+
+def random_rows(lengths=(41, 23, 37, 22, 30, 14, 39), prefix=11):
+    """Rows that share a prefix and have two answers each, with untrained tokens between and after them."""
+    random = np.random.default_rng(0)
+    shared, rows = random.integers(3, 384, prefix), []
+    for length in lengths:
+        trained = np.zeros(length, bool)
+        trained[prefix + 1 + length // 8 : prefix + 3 + length // 8] = trained[-max(2, length // 5) : -1] = True
+        rows.append(Row(np.concatenate([shared, random.integers(3, 384, length - prefix)]), trained))
+    return rows
+
+
+def _collect(module, loss):
+    gradient = torch.cat([weight.grad.flatten().cpu() for weight in adapter_weights(module).values()])
+    module.zero_grad()
+    return float(loss), gradient
+
+
+def stock(model, rows):
+    targets, total = sum(int(row.trained.sum()) for row in rows), 0
+    with model._computing(training=True) as stepper:
+        for row in rows:
+            ids = torch.tensor(row.input_ids, device=stepper.device)[None]
+            labels = ids.masked_fill(~torch.tensor(row.trained, device=stepper.device), -100)
+            with autocast(stepper.device, stepper.dtype):
+                loss = model.module(input_ids=ids, labels=labels).loss * int(row.trained.sum()) / targets
+            loss.backward()
+            total += loss.detach()
+    return _collect(model.module, total)
+
+
+def ours(model, rows, *, tokens=128, checkpointing=False, scale=1, **options):
+    targets, total = sum(int(row.trained.sum()) for row in rows), 0
+    with model._computing(training=True) as stepper:
+        stepper.options = dataclasses.replace(stepper.options, **options)
+        stepper.micro_batch_tokens, stepper.checkpointing = tokens, checkpointing
+        with stepper.installed():
+            for batch in stepper.split(rows):
+                loss = stepper.loss(batch) / targets
+                (loss * scale).backward()
+                total += loss.detach()
+    loss, gradient = _collect(model.module, total)
+    return loss, gradient / scale
+
+
+def errors(result, expected):
+    return abs(result[0] - expected[0]) / expected[0], float((result[1] - expected[1]).norm() / expected[1].norm())
+
+
+def assert_close(result, expected, tolerance=1e-4):
+    assert max(errors(result, expected)) < tolerance

@@ -1,0 +1,145 @@
+import sys
+import types
+
+import pytest
+import torch
+
+import nbtoolkit as nbt
+from nbtoolkit.step import head, tiled
+from nbtoolkit.step.options import FAST_FAMILIES
+from tests.pipeline import assert_stock, with_random_adapter
+from tests.step.reference import assert_close, errors, ours, random_rows, stock
+
+ROWS = random_rows()
+
+
+@pytest.fixture(autouse=True)
+def _several_tiles_and_blocks(monkeypatch):
+    monkeypatch.setitem(tiled.TILE, "cpu", 12)
+    monkeypatch.setattr(head, "head_block_width", lambda targets, on_cpu: 100)
+
+
+@pytest.fixture
+def flash_attn(monkeypatch):
+    """flash-attn needs a GPU. This stand-in follows its documented contract, one sequence at a time."""
+
+    def varlen(q, k, v, q_bounds, k_bounds, max_q, max_k, *, dropout_p, softmax_scale, causal, window_size, softcap):
+        assert causal and not dropout_p and q_bounds.dtype == k_bounds.dtype == torch.int32
+        assert (max_q, max_k) == (q_bounds.diff().max(), k_bounds.diff().max())
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        outputs = []
+        for own, keys, values in zip(
+            q.split(q_bounds.diff().tolist()), *(x.split(k_bounds.diff().tolist()) for x in (k, v)), strict=True
+        ):
+            scores = torch.einsum("qhd,khd->hqk", own, keys) * softmax_scale
+            scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+            age = torch.arange(len(own))[:, None] + len(keys) - len(own) - torch.arange(len(keys))
+            hidden = (age < 0) | ((age > window_size[0]) & (window_size[0] >= 0))
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
+        return torch.cat(outputs)
+
+    return lambda: monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=varlen))
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+@pytest.mark.parametrize("family", FAST_FAMILIES)
+def test_every_variant_matches_stock_in_fp32(tiny_model, flash_attn, family, quantization):
+    model = with_random_adapter(tiny_model(family), quantization=quantization)
+    options = model.plan._blueprint.options
+    assert options.attention and options.shared_prefix and options.head and options.fused_lora and options.fused_layers
+    expected = stock(model, ROWS)
+    flash_attn()
+    for variant in (
+        {},
+        {"checkpointing": True},
+        {"attention": "matmul"},
+        {"attention": "matmul", "shared_prefix": False, "align": 16, "checkpointing": True},
+        {"attention": "sdpa", "align": 16, "tokens": 1000},
+        {"attention": "varlen"},
+        {"attention": "varlen", "shared_prefix": False, "head": "trl"},
+        {"attention": None, "fused_lora": False},
+        {"attention": None, "head": None, "fused_lora": False, "fused_layers": False, "checkpointing": True},
+        {"tokens": 1},
+    ):
+        assert max(errors(ours(model, ROWS, **variant), expected)) < 1e-4, variant
+    assert_stock(model)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", FAST_FAMILIES)
+def test_half_precision_is_as_near_to_fp32_as_stock_is(tiny_model, family, dtype):
+    exact = stock(with_random_adapter(tiny_model(family)), ROWS)
+    model = with_random_adapter(tiny_model(family), dtype=dtype)
+    rounding = errors(stock(model, ROWS), exact)[1]
+    assert rounding < {"bf16": 0.1, "fp16": 0.02}[dtype]
+    for variant in ({"widen": False, "align": 16}, {"widen": False, "attention": "sdpa"}, {"widen": True}):
+        assert_close(ours(model, ROWS, scale=1024, **variant), exact, 1.5 * rounding)
+
+
+@pytest.mark.parametrize("quantization", ["fp4", "int8"])
+def test_other_quantizations_match_stock(tiny_model, quantization):
+    model = with_random_adapter(tiny_model("qwen2"), quantization=quantization)
+    assert_close(ours(model, ROWS), stock(model, ROWS))
+
+
+def test_layers_without_an_adapter_pass_the_gradient_on(tiny_model):
+    model = with_random_adapter(tiny_model(), lora_targets=["v_proj", "up_proj"])
+    assert_close(ours(model, ROWS), stock(model, ROWS))
+
+
+@pytest.mark.parametrize("family", ["bloom", "lfm2", "cohere", "mixtral"])
+def test_other_architectures_are_padded_and_say_so(tiny_model, family):
+    model = with_random_adapter(tiny_model(family))
+    assert model.plan._blueprint.options.attention is model.plan._blueprint.options.head is None
+    assert "stock padded rows" in model.plan.reasons["fast"]
+    for checkpointing in (False, True):
+        assert_close(ours(model, ROWS, checkpointing=checkpointing), stock(model, ROWS))
+
+
+def test_a_tiny_fp16_gradient_survives_the_head():
+    hidden = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)).half().requires_grad_()
+    weight = (0.05 * torch.randn(384, 64, generator=torch.Generator().manual_seed(1))).half()
+    targets, many_tokens, loss_scale = torch.arange(8), 1e7, 2.0**16
+    loss = head.blockwise_loss(hidden, targets, head.Head(weight, 1.0, None), widen=False)
+    (loss / many_tokens * loss_scale).backward()
+    exact = hidden.detach().float().requires_grad_()
+    torch.nn.functional.cross_entropy(exact @ weight.float().T, targets, reduction="sum").backward()
+    assert (hidden.grad.float() * many_tokens / loss_scale - exact.grad).norm() < 0.01 * exact.grad.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "fields", "off", "words"),
+    [
+        ("llama", {}, {"lora_dropout": 0.1}, ["shared_prefix", "fused_lora"], "Dropout"),
+        ("gpt2", {"attn_pdrop": 0.1}, {}, ["shared_prefix"], "Dropout"),
+        ("gemma2", {"attention_dropout": 0.1}, {}, ["attention"], "softcap"),
+        ("llama", {}, {"fast": False}, ["attention", "head", "fused_lora", "fused_layers", "shared_prefix"], "stock"),
+    ],
+)
+def test_a_broken_assumption_takes_the_stock_path_for_that_part(tiny_model, family, config, fields, off, words):
+    plan = nbt.plan(nbt.Recipe(tiny_model(family, **config), **fields))
+    assert not any(getattr(plan._blueprint.options, part) for part in off)
+    assert words in plan.reasons["fast"]
+
+
+def test_length_dependent_rope_is_packed_only_below_its_limit(tiny_model):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+    folder = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    assert nbt.plan(nbt.Recipe(folder, max_length=65))._blueprint.options.attention is None
+    model = with_random_adapter(folder, max_length=64)
+    assert model.plan._blueprint.options.attention
+    assert_close(ours(model, ROWS), stock(model, ROWS))
+
+
+@pytest.mark.parametrize(
+    ("machine", "kernel", "loss"),
+    [
+        ("colab-t4", "sdpa", "blocks"),
+        ("openshift-a100", "sdpa", "trl"),
+        ("rx6800", "matmul", "blocks"),
+        ("macbook", "matmul", "blocks"),
+    ],
+)
+def test_each_backend_gets_its_variant(tiny_model, machine, kernel, loss):
+    options = nbt.plan(nbt.Recipe(tiny_model()), machine=machine)._blueprint.options
+    assert (options.attention, options.head, options.widen) == (kernel, loss, False)

@@ -1,0 +1,78 @@
+import http.server
+import json
+import threading
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+import nbtoolkit as nbt
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A local stand-in that refuses as the Hub does."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            gated = "gated" in self.path
+            self.send_response(403 if gated else 404)
+            self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("org/gated", "Accept its terms"),
+        ("org/missing", "Check the spelling"),
+        ("./no/such/folder", "neither a folder"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_one_error(hub, name, words):
+    with pytest.raises(nbt.ToolkitError, match=words):
+        nbt.load(nbt.Recipe(name))
+
+
+def test_no_network_is_named(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(nbt.ToolkitError, match="cannot be reached"):
+        nbt.plan(nbt.Recipe("org/model"))
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal"),
+        ({"model_type": "bert"}, "not a causal"),
+        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "not a causal"),
+        ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "already quantized"),
+        ({"model_type": "novel"}, "Cannot read the config"),
+        ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, "trust_remote_code=True"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused_by_its_config(config, words):
+    Path("config.json").write_text(json.dumps(config))
+    Path("code.py").write_text("open('ran', 'w')")
+    with pytest.raises(nbt.ToolkitError, match=words):
+        nbt.load(nbt.Recipe("."))
+    assert not Path("ran").exists()

@@ -1,0 +1,88 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import nbtoolkit as nbt
+from tests.pipeline import Events, colours, trained
+
+# Written by format 1 and never to be regenerated: a tiny model, a finished run and one interrupted after step 3 of 6.
+FROZEN = Path(__file__).with_name("format_1")
+
+
+def test_a_run_folder_describes_itself_and_holds_no_pickle(tiny_model, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    model, run = trained(tiny_model(), data=colours(system="<b>Be\nbrief</b>"))
+    record = json.loads((run.directory / "run.json").read_text())
+    assert (record["format"], record["status"], record["versions"]["torch"]) == (1, "finished", torch.__version__)
+    assert nbt.Recipe.load(run.directory / "recipe.toml") == model.plan.recipe
+    assert nbt.Machine.load(run.directory / "machine.json").same_hardware(nbt.probe())
+    assert [
+        json.loads(line)["loss"] for line in (run.directory / "metrics.jsonl").read_text().splitlines()
+    ] == run.losses
+    assert run.train_seconds > 0 and run.peak_bytes > model.weights_bytes
+    card = (run.adapter_path / "README.md").read_text()
+    assert (
+        yaml.safe_load(card.split("---")[1])["library_name"] == "peft"
+        and '    system prompt: "<b>Be\\nbrief</b>"' in card
+    )
+    files = [path for path in run.directory.rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} <= {".json", ".jsonl", ".toml", ".md", ".jinja", ".safetensors"}
+    assert not any(b"hf_secret" in path.read_bytes() for path in files)
+    for owner, name in ((torch, "load"), (pickle, "load")):
+        monkeypatch.setattr(owner, name, None)
+    assert nbt.load_run(run.adapter_path).system == "<b>Be\nbrief</b>"
+
+
+def test_format_1_opens_and_resumes():
+    shutil.copytree(FROZEN, ".", dirs_exist_ok=True)
+    finished, unfinished = nbt.list_runs("finished")[0], nbt.list_runs("interrupted")[0]
+    assert (finished.status, len(finished.losses), unfinished.status, len(unfinished.losses)) == (
+        "finished",
+        6,
+        "interrupted",
+        3,
+    )
+    scores = nbt.evaluate(
+        nbt.load_run(finished, model="model", dtype="fp32", device="cpu"), "rows.jsonl", max_new_tokens=1
+    )
+    assert scores.loss == pytest.approx(finished.eval_losses[6], rel=1e-4)
+    events = Events()
+    run = nbt.train(nbt.load(unfinished.recipe), "rows.jsonl", progress=events)
+    assert events.steps == [4, 5, 6] and run.losses == pytest.approx(finished.losses, rel=1e-4)
+
+
+def test_load_run_names_what_is_wrong(tiny_model):
+    folder = shutil.copytree(tiny_model(), "model")
+    _, run = trained(folder, max_steps=1, trust_remote_code=True)
+    assert not nbt.load_run(run).plan.trust_remote_code
+    with pytest.raises(nbt.ToolkitError, match=f"It holds these runs: {run.directory}"):
+        nbt.load_run("runs")
+    with pytest.raises(nbt.ToolkitError, match="load_run"):
+        nbt.load(nbt.Recipe(run.directory))
+    shutil.copy(Path(tiny_model(initializer_range=0.09), "model.safetensors"), folder)
+    with pytest.raises(nbt.ToolkitError, match="not those that the run"):
+        nbt.load_run(run)
+    shutil.rmtree(folder)
+    with pytest.raises(nbt.ToolkitError, match="model="):
+        nbt.load_run(run)
+    assert nbt.load_run(run, model=tiny_model()).has_adapter
+    record = run.directory / "run.json"
+    record.write_text(record.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(nbt.ToolkitError, match="Upgrade"):
+        nbt.load_run(run)
+
+
+def test_list_runs_shows_a_table_and_curves_and_survives_a_broken_folder(tiny_model):
+    assert "No runs" in repr(nbt.list_runs())
+    runs = [trained(tiny_model(), max_steps=2, lora_rank=rank)[1] for rank in (2, 4)]
+    Path("runs/<script>").mkdir()
+    Path("runs/<script>/run.json").write_text("{")
+    listed = nbt.list_runs("runs")
+    assert [run.losses for run in listed] == [run.losses for run in runs] and len(listed.problems) == 1
+    assert runs[1].directory.name in repr(listed)
+    assert "run 1: " in listed._repr_html_() and "<script>" not in listed._repr_html_()

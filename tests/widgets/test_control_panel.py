@@ -1,0 +1,66 @@
+import pytest
+
+import nbtoolkit as nbt
+from tests.pipeline import colours
+from tests.planning.shapes import mistral_7b
+
+
+@pytest.fixture
+def panel(tmp_path):
+    panel = nbt.ControlPanel(model=mistral_7b(tmp_path), machine="lumi-mi250x", seed=3)
+    yield panel
+    panel.close()
+
+
+def test_what_is_picked_is_what_is_planned(panel):
+    panel.device.dropdown.value, panel.dtype.dropdown.value, panel.quantization.dropdown.value = (
+        "cuda:1",
+        "fp16",
+        "int8",
+    )
+    panel.settings["lora_rank"].value, panel.settings["learning_rate"].value = "8", " 1e-3"
+    picked = {
+        "device": "cuda:1",
+        "dtype": "fp16",
+        "quantization": "int8",
+        "lora_rank": 8,
+        "learning_rate": 1e-3,
+        "seed": 3,
+    }
+    assert panel.value == nbt.Recipe(panel.model.value, **picked)
+    assert all(getattr(panel.plan, name) == value for name, value in picked.items()) and panel.gauge.device == "cuda:1"
+
+
+def test_the_plan_and_the_predicted_peak_follow_each_change(panel):
+    before = panel.view.verdict.value, panel.gauge.predicted_peak
+    panel.settings["max_length"].value = "64"
+    assert (
+        panel.view.verdict.value != before[0] and panel.gauge.predicted_peak == panel.plan.memory.peak_bytes < before[1]
+    )
+    assert "Fits" in repr(panel) and panel.view.suggestions.value.count("✓") == len(panel.model.options)
+
+
+def test_setting_the_value_sets_the_controls(panel):
+    panel.value = panel.value.replace(device="cuda:2", epochs=3, memory_limit="1GiB")
+    assert (panel.device.value, panel.settings["epochs"].value) == ("cuda:2", "3")
+    assert "Does not fit" in panel.view.verdict.value and "✕" in panel.view.suggestions.value
+    with pytest.raises(nbt.ToolkitError, match="Recipe"):
+        panel.value = "cuda:1"
+
+
+def test_a_bad_entry_springs_back_with_the_reason(panel):
+    panel.settings["batch_size"].value = "<b>"
+    assert panel.value.batch_size == 8 and panel.settings["batch_size"].value == "8"
+    assert "&lt;b&gt;" in panel.problem.value and "whole number" in panel.problem.value
+
+
+def test_a_model_that_cannot_be_planned_is_said_under_the_panel(panel, tiny_model):
+    panel.model.value = "./not/there"
+    assert panel.plan is None and "neither a folder" in panel.view.problem.value and not panel.view.verdict.value
+    panel.model.value, panel.data = tiny_model(), colours()
+    assert panel.plan.steps == 3 and not panel.view.problem.value
+
+
+def test_a_misspelt_field_is_refused():
+    with pytest.raises(nbt.ToolkitError, match="lora_rank"):
+        nbt.ControlPanel(model="m", lora_rnk=4)
