@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from nbtoolkit import display, hardware
 from nbtoolkit.display import ProgressOption, listening
-from nbtoolkit.errors import ToolkitError, not_one_of
+from nbtoolkit.errors import ToolkitError
 from nbtoolkit.files import PathLike
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.suggestions import SUGGESTED
@@ -71,14 +71,6 @@ def load_data(
         )
 
 
-def sample_path(name: str) -> Path:
-    """A model-written data file that ships with the package: "tickets_train" or "tickets_test"."""
-    samples = {path.stem: path for path in sorted(Path(__file__).parent.glob("data/samples/*.jsonl"))}
-    if name not in samples:
-        raise not_one_of("sample", name, samples)
-    return samples[name]
-
-
 def plan(
     recipe: Recipe | str,
     data: Data | None = None,
@@ -100,7 +92,7 @@ def plan(
 def fit_table(
     *, models: Iterable[Recipe | str] = SUGGESTED, machines: Iterable[Machine | PathLike] | None = None, **fields: Any
 ) -> FitTable:
-    """Plan each model for each machine (by default this one) with these Recipe fields. `table[row, column]` is a Plan."""
+    """Plan each model for each machine (by default this one) with these Recipe fields. `table[i, j]` is a Plan."""
     from nbtoolkit.model import residents
     from nbtoolkit.planning.tables import FitTable
 
@@ -246,7 +238,8 @@ def export(
     """Write a Model or a run as "adapter", "merged" or "gguf" (the default for a .gguf path), whole or not at all.
 
     `precision` is the stored type, such as "bf16" or "q8_0". A quantized run is merged into the weights that it was
-    trained on, or with ``base="original"`` into the unquantized ones. `changes` are as for `load_run`.
+    trained on, or with ``base="original"`` into the unquantized ones. `changes` are `base_model` (where a moved
+    base model is now), `revision`, `trust_remote_code` and `device`.
     """
     from nbtoolkit import exporters
 

@@ -53,7 +53,7 @@ def test_each_public_name_exists_and_is_in_the_reference(name):
 def test_importing_is_light_and_changes_nothing_global():
     code = (
         "import logging, os, sys, threading, warnings\n"
-        "state = lambda: (dict(os.environ), list(warnings.filters), list(logging.root.handlers), threading.active_count())\n"
+        "state = lambda: ({**os.environ}, [*warnings.filters], [*logging.root.handlers], threading.active_count())\n"
         "before = state()\n"
         "import nbtoolkit; nbtoolkit.Recipe, nbtoolkit.train, nbtoolkit.probe\n"
         "assert state() == before and not {'torch', 'transformers', 'ipywidgets', 'numpy'} & set(sys.modules)"

@@ -76,6 +76,7 @@ def _from_disk(source: Source, folder: Path, scratch: Path) -> Iterator[Any]:
                 folder,
                 dtype=stored,
                 attn_implementation="eager",
+                use_kernels=False,
                 device_map={"": "disk"},
                 offload_folder=offloaded,
                 trust_remote_code=source.recipe.trust_remote_code,

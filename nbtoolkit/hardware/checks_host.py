@@ -90,6 +90,6 @@ def versions(machine: Machine) -> Iterator[Finding]:
     if have.get("datasets", ()) >= (4, 7) and () < have.get("pyarrow", ()) < (21,):
         message = f"pyarrow {machine.packages['pyarrow']} is too old for datasets and trl, which need 21."
         yield Finding("error", message, 'pip install "pyarrow>=21"', restart=True)
-    if have.get("ipykernel") == (7, 0, 0):  # ipython/ipykernel issue 1450
+    if have.get("ipykernel") == (7, 0, 0):  # This release raises when a thread updates a widget.
         message = "ipykernel 7.0.0 fails when a widget is updated from a thread, so the gauge stands still."
         yield Finding("warning", message, "pip install --upgrade ipykernel", restart=True)

@@ -59,6 +59,8 @@ class Anatomy:
     heads: int
     key_heads: int
     head_size: int
+    window: int | None
+    has_softcap: bool
     activation_tensors: int
     """How many tensors of the MLP's width its activation function keeps."""
     supports_sdpa: bool
@@ -105,6 +107,7 @@ def _measure(model: Any) -> Anatomy:
     layers = tuple(_layer(layer, names, text, hidden, (heads, key_heads, head_size)) for layer in stack)
     whole = _weights(model, skip=model.get_output_embeddings())
     activation = getattr(text, "activation_function", None) or getattr(text, "hidden_act", None)
+    has_softcap = bool(getattr(text, "attn_logit_softcapping", None))
     return Anatomy(
         layers=layers,
         outside=Weights(
@@ -120,8 +123,10 @@ def _measure(model: Any) -> Anatomy:
         heads=heads,
         key_heads=key_heads,
         head_size=head_size,
+        window=_largest(getattr(text, "sliding_window", None)) or None,
+        has_softcap=has_softcap,
         activation_tensors=4 if activation in ("gelu_new", "gelu_fast") else 1,  # These are written out in Python.
-        supports_sdpa=bool(model._supports_sdpa) and not getattr(text, "attn_logit_softcapping", None),
+        supports_sdpa=bool(model._supports_sdpa) and not has_softcap,
         supports_flash=bool(getattr(model, "_supports_flash_attn", False)),
     )
 

@@ -173,8 +173,13 @@ def _attention_bytes(anatomy: Anatomy, work: Workload, setup: Setup) -> float:
     queries, keys = anatomy.heads * anatomy.head_size, anatomy.key_heads * anatomy.head_size
     kernel = setup.options.attention
     if kernel is None:
-        matrices = setup.quadratic_attention * anatomy.heads * work.longest_row * (4 if setup.size == 4 else 6)
-        return (2 * queries + 2 * (queries if setup.quadratic_attention else keys)) * setup.size + matrices
+        # The softmax in fp32, its 16-bit copy, and the softcap's tanh.
+        matrix_bytes = 4 + setup.size % 4 + anatomy.has_softcap * setup.size
+        matrices = setup.quadratic_attention * anatomy.heads * work.longest_row * matrix_bytes
+        # Eager attention has no output to keep, and a mask makes transformers repeat the keys for each query head.
+        masked = anatomy.window is not None and work.longest_row > anatomy.window
+        widths = 3 * queries if setup.quadratic_attention else 2 * queries + 2 * (queries if masked else keys)
+        return (widths + masked * work.longest_row) * setup.size + matrices
     if kernel == "sdpa" and not setup.on_cpu:
         keys = queries
     own_share = 1 - work.prefix * work.batch_size / work.step_tokens

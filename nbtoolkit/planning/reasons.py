@@ -48,7 +48,7 @@ def fitting_reasons(recipe: Recipe, chosen: Candidate, tried: list[Candidate], n
         "quantization": f"nf4, because {unquantized}. It is the one automatic step that changes the result."
         if setup.quantization != "none"
         else no_quantization or "None, which is faster and exact: the weights fit as they are.",
-        "offload": f"Frozen layers wait in RAM and visit the GPU in turn, because {resident}. Expect it to be much slower."
+        "offload": f"Frozen layers wait in RAM and visit the GPU in turn, because {resident}. It is much slower."
         if setup.offload
         else "Off: every layer stays on the device.",
     }

@@ -1,7 +1,8 @@
-"""Keeping freed memory in the process while training on a CPU.
+"""Setting glibc's allocator for training on a CPU, for speed or for memory.
 
-glibc hands a micro-batch's activations back to the system after each backward pass, and the next forward pass pays a
-page fault for every page of them.
+By default it hands a micro-batch's activations back to the system after each backward pass, and the next forward pass
+pays a page fault for every page of them. Keeping them is faster. With checkpointing, though, small long-lived blocks
+pin the freed ones, and the heap grows as if nothing were checkpointed; there each tensor gets a mapping of its own.
 """
 
 from __future__ import annotations
@@ -18,16 +19,17 @@ _LARGEST_FROM_HEAP = 32 * MIB
 
 
 @contextlib.contextmanager
-def retained_heap() -> Iterator[None]:
+def tuned_heap(*, frugal: bool) -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_M_MMAP_THRESHOLD, MIB // 8 if frugal else _LARGEST_FROM_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, MIB if frugal else 2**31 - 1)
     try:
         yield
     finally:
         # The settings cannot be read back. These are the ones that glibc reaches by itself once large blocks are freed.
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
         libc.malloc_trim(0)

@@ -16,7 +16,7 @@ from nbtoolkit.model import adapters, loading
 from nbtoolkit.model.evaluation import tokenized_for
 from nbtoolkit.model.handle import Model
 from nbtoolkit.planning.plans import record_speed
-from nbtoolkit.step.heap import retained_heap
+from nbtoolkit.step.heap import tuned_heap
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.training import checkpoints, folder, identity, saved_adapter
 from nbtoolkit.training.checkpoints import Checkpoint, State
@@ -133,7 +133,7 @@ class Job:
             with contextlib.ExitStack() as stack:
                 self._meters = [stack.enter_context(hardware.PeakMeter(device)) for device in plan.devices]
                 if plan.device == "cpu":
-                    stack.enter_context(retained_heap())
+                    stack.enter_context(tuned_heap(frugal=plan.gradient_checkpointing))
                 while record.status == "running":
                     self._attach()
                     with self._model._computing(training=True) as stepper:
@@ -185,7 +185,7 @@ class Job:
                 raise
         except WriteError as error:
             model._adapter_is_unsaved = True
-            rescue = 'The adapter is still in memory: model.module.save_pretrained("another/folder") saves it.'
+            rescue = 'The adapter is still in memory: export(model, "another/folder", format="adapter") saves it.'
             raise ToolkitError(f"{error} {self._safe_point()} {rescue}") from error
         except BaseException as error:
             if loop.learner.is_whole() and not isinstance(error, Diverged):

@@ -25,6 +25,8 @@ _FILTERS: dict[str, Callable[[bool, bool], bool]] = {
 
 
 class Comparison(Panel):
+    """Pages through an evaluation's prompts with the answers before and after, and the expected ones."""
+
     def __init__(self, evaluation: Evaluation) -> None:
         require_evaluation(evaluation)
         super().__init__()

@@ -62,6 +62,11 @@ class DataPicker(Panel):
         self.show(self.path, buttons, self.prompt, self.response, self.system, self.skip, self.rows)
         reload()
 
+    @property
+    def source(self) -> str:
+        """The path as `load_data` gets it. "Copy as path" on Windows adds quotes."""
+        return str(self.path.value).strip().strip("\"'")
+
     def summary(self) -> str:
         return "DataPicker: no data chosen" if self.value is None else repr(self.value)
 
@@ -101,9 +106,7 @@ class DataPicker(Panel):
             self.path.value = str(path)
 
     def _load(self, *_: object) -> None:
-        # "Copy as path" on Windows adds the quotes.
-        source = self.path.value.strip().strip("\"'")
-        data = None
+        source, data = self.source, None
         try:
             if source:
                 data = load_data(

@@ -34,6 +34,27 @@ class TaskBar(ipywidgets.HTML):
         return ""
 
 
+class ProgressLog(ipywidgets.VBox):
+    """A listener inside a widget, where there is no cell to write to."""
+
+    def __init__(self) -> None:
+        self._notes, self._bar, self._next_draw = ipywidgets.HTML(), TaskBar(), 0.0
+        super().__init__([self._notes, self._bar])
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Note):
+            self._notes.value += markup.notice(event.severity, event.message)
+        elif isinstance(event, Progress) and time.monotonic() >= self._next_draw:
+            self._next_draw = time.monotonic() + _REDRAW_SECONDS
+            self._bar.advance(event)
+
+    def clear(self) -> None:
+        self._notes.value, self._bar.value = "", markup.muted("Working…")
+
+    def settle(self) -> None:
+        self._bar.value = ""
+
+
 class NotebookProgress:
     def __init__(self) -> None:
         self._dashboard: Dashboard | None = None

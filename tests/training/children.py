@@ -96,7 +96,7 @@ def disk_fills_up(folder, **fields):
         nbt.train(model, colours(), progress=Events(at_step=3, do=lambda: limit(20_000)))
     except nbt.ToolkitError as error:
         limit(resource.RLIM_INFINITY)
-        model.module.save_pretrained("rescued")
+        nbt.export(model, "rescued", format="adapter", progress=None)
         return str(error)
 
 

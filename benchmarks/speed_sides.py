@@ -1,0 +1,118 @@
+"""One side of the speed benchmark, in a process of its own. It prints one line of JSON."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+
+import nbtoolkit as nbt
+from nbtoolkit import hardware
+from nbtoolkit.data import load_tokenizer, tokenize
+from nbtoolkit.model.loading import quantization_config
+from nbtoolkit.step.modules import TORCH_DTYPES
+
+_TUNED = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
+TRL_SETTINGS: dict[str, dict[str, Any]] = {
+    "trl-defaults": {},
+    "trl-padded": _TUNED,
+    "trl-padding-free": _TUNED | {"padding_free": True, "max_length": None},
+    "trl-by-2": _TUNED | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+    "trl-by-1": _TUNED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
+}
+
+
+def ours(recipe: nbt.Recipe, data: nbt.Data) -> tuple[list[float], list[float]]:
+    run = nbt.train(nbt.load(nbt.plan(recipe, data)), data, progress=None)
+    return [step.seconds for step in run._history], run.losses
+
+
+def plain_trl(
+    recipe: nbt.Recipe, rows: Any, tokenizer: Any, settings: dict[str, Any]
+) -> tuple[list[float], list[float]]:
+    from datasets import Dataset
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    seconds: list[float] = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.began = time.perf_counter()
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            _synchronize(recipe.device)
+            seconds.append(time.perf_counter() - self.began)
+
+    dtype = TORCH_DTYPES[recipe.dtype]
+    quantization = quantization_config(recipe.quantization, dtype)
+    base = AutoModelForCausalLM.from_pretrained(
+        recipe.model, dtype=dtype, device_map=recipe.device, quantization_config=quantization
+    )
+    torch.manual_seed(recipe.seed)
+    lora = LoraConfig(
+        r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    labelled = [
+        {
+            "input_ids": ids.tolist(),
+            "labels": [int(token) if wanted else -100 for token, wanted in zip(ids, trained, strict=True)],
+        }
+        for ids, trained in rows
+    ]
+    shared = {
+        "max_steps": recipe.max_steps,
+        "learning_rate": recipe.learning_rate,
+        "train_sampling_strategy": "sequential",
+    }
+    shared |= {"use_cpu": recipe.device == "cpu", "bf16": recipe.dtype == "bf16", "fp16": recipe.dtype == "fp16"}
+    args = SFTConfig(recipe.output_dir, logging_steps=1, save_strategy="no", report_to=[], **shared | settings)
+    trainer = SFTTrainer(
+        get_peft_model(base, lora),
+        args,
+        train_dataset=Dataset.from_list(labelled),
+        processing_class=tokenizer,
+        callbacks=[Clock()],
+    )
+    trainer.train()
+    return seconds, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def matmul_rate(device: str, dtype: str) -> float:
+    """The best FLOP/s over a few large products."""
+    rates = []
+    for shape in ((512, 1024, 2048), (2048, 2048, 2048)) * 3:
+        left, right = (torch.randn(size, device=device).to(TORCH_DTYPES[dtype]) for size in (shape[:2], shape[1:]))
+        _synchronize(device)
+        began = time.perf_counter()
+        left @ right
+        _synchronize(device)
+        rates.append(2 * shape[0] * shape[1] * shape[2] / (time.perf_counter() - began))
+    return max(rates)
+
+
+def _synchronize(device: str) -> None:
+    if device != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def main(side: str, recipe_path: str, data_path: str) -> None:
+    name, _, quantization = side.partition(":")
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = nbt.Recipe.load(recipe_path).replace(quantization=quantization or "none", output_dir=scratch)
+        data, tokenizer = nbt.load_data(data_path), load_tokenizer(recipe.model)
+        rows = tokenize(data, tokenizer, max_length=recipe.max_length, context=None)
+        with hardware.PeakMeter(recipe.device) as meter:
+            seconds, losses = (
+                ours(recipe, data) if name == "nbtoolkit" else plain_trl(recipe, rows, tokenizer, TRL_SETTINGS[name])
+            )
+    print(json.dumps({"seconds": seconds, "losses": losses, "peak_bytes": meter.peak_bytes}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,105 @@
+"""Training speed against trl: the same rows in the same order, each side in its own process, taking turns."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import nbtoolkit as nbt
+from benchmarks.speed_sides import TRL_SETTINGS, matmul_rate
+from nbtoolkit import markup
+from nbtoolkit.data import load_tokenizer, tokenize
+from nbtoolkit.hub import EXAMPLE
+from nbtoolkit.units import format_bytes
+
+SIDES = ["nbtoolkit", *TRL_SETTINGS, "nbtoolkit:nf4", "trl-by-1:nf4"]
+LONGEST_ROW = 512
+
+
+def run_side(side: str, folder: Path) -> dict[str, Any]:
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.speed_sides",
+        side,
+        str(folder / "recipe.toml"),
+        str(folder / "rows.jsonl"),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+    if result.returncode:
+        sys.exit(f"{side} failed:\n{result.stderr[-3000:]}")
+    print(side, result.stdout.splitlines()[-1], file=sys.stderr, flush=True)
+    return dict(json.loads(result.stdout.splitlines()[-1]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", default=nbt.sample_path("tickets_train"))
+    parser.add_argument("--model", default=EXAMPLE)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--warm-up", type=int, default=1, help="how many of the steps are not timed")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--sides", nargs="+", default=SIDES, help="a name, or NAME:QUANTIZATION")
+    args = parser.parse_args()
+
+    recipe = nbt.Recipe(
+        args.model, device=args.device, dtype=args.dtype, max_steps=args.steps, shuffle=False, max_length=LONGEST_ROW
+    )
+    data = nbt.load_data(args.data).shuffle(seed=0)[: args.steps * recipe.batch_size]
+    rows = tokenize(data, load_tokenizer(args.model), max_length=LONGEST_ROW, context=None)
+    plan = nbt.plan(recipe, data)
+    timed = [index % len(rows) for index in range(args.warm_up * recipe.batch_size, args.steps * recipe.batch_size)]
+    if len(rows) < args.steps * recipe.batch_size:  # The last step is short, because rows were dropped.
+        timed = list(range(args.warm_up * recipe.batch_size, len(rows)))
+    tokens, targets = int(rows.lengths[timed].sum()), int(rows.trained_counts[timed].sum())
+    # A product forward and one backward through each frozen weight, for each token that needs it.
+    anatomy = plan._blueprint.anatomy
+    work = 4 * (
+        tokens * sum(layer.weights.quantizable for layer in anatomy.layers)
+        + targets * anatomy.hidden * anatomy.vocabulary
+    )
+    rate = matmul_rate(plan.device, plan.dtype)
+
+    results: dict[str, list[dict[str, Any]]] = {side: [] for side in args.sides}
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe.replace(device=plan.device, dtype=plan.dtype).save(Path(scratch, "recipe.toml"))
+        data.save(Path(scratch, "rows.jsonl"))
+        for _ in range(args.rounds):
+            for side in args.sides:
+                results[side].append(run_side(side, Path(scratch)))
+
+    seconds = {
+        side: statistics.median(sum(run["seconds"][args.warm_up :]) for run in runs) for side, runs in results.items()
+    }
+    table = [
+        (
+            side,
+            f"{tokens / seconds[side]:.0f}",
+            f"{seconds[side] / seconds[args.sides[0]]:.2f}",
+            format_bytes(max(run["peak_bytes"] for run in runs)),
+            f"{runs[-1]['losses'][-1]:.4f}",
+            f"{work / seconds[side] / rate:.0%}",
+        )
+        for side, runs in results.items()
+    ]
+    print(
+        f"{plan.machine.device(plan.device).name}, {plan.dtype}, matmul {rate / 1e9:.0f} GFLOP/s, {tokens} timed tokens"
+    )
+    print(
+        markup.text_table(
+            table, ("side", "tokens/s", "time against the first", "peak", "final loss", "share of matmul rate")
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

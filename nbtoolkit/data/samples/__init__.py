@@ -1,0 +1,15 @@
+"""Data that ships with the package."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from nbtoolkit.errors import not_one_of
+
+
+def sample_path(name: str) -> Path:
+    """A model-written data file: "tickets_train" or "tickets_test"."""
+    samples = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.jsonl"))}
+    if name not in samples:
+        raise not_one_of("sample", name, samples)
+    return samples[name]

@@ -1,0 +1,96 @@
+"""A real JupyterLab on loopback, driven in the system's Chromium."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+PATIENCE = 90_000
+_QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+_RUN = """index => {
+    window.cellIsDone = false;
+    jupyterapp.shell.currentWidget.content.activeCellIndex = index;
+    jupyterapp.commands.execute("notebook:run-cell").finally(() => { window.cellIsDone = true; });
+}"""
+_READY = "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+
+
+class Notebook:
+    def __init__(self, page, cells):
+        self.page, self._cells = page, list(cells)
+
+    def run(self, name, *, wait=True):
+        """Run the cell of this name, and return its output area."""
+        index = self._cells.index(name)
+        self.page.evaluate(_RUN, index)
+        if wait:
+            self.until_idle()
+        return self.page.locator(".jp-CodeCell").nth(index).locator(".jp-Cell-outputArea")
+
+    def until_idle(self):
+        self.page.wait_for_function("window.cellIsDone")
+
+    def command(self, name, **arguments):
+        self.page.evaluate("([name, args]) => window.jupyterapp.commands.execute(name, args)", [name, arguments])
+
+
+@contextlib.contextmanager
+def open_notebook(folder: Path, cells: dict[str, str], *, width=1000, height=1400):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(code) for code in cells.values()], metadata=kernel
+    )
+    nbformat.write(notebook, folder / "try.ipynb")
+    private = folder / ".jupyter"
+    settings = {
+        "notebook-extension/tracker": {"windowingMode": "none"},
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    }
+    for name, values in settings.items():
+        file = private / "lab/user-settings/@jupyterlab" / f"{name}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values))
+    token = secrets.token_hex()
+    env = (
+        os.environ | {f"JUPYTER_{kind}_DIR": str(private) for kind in ("CONFIG", "RUNTIME")} | {"JUPYTER_TOKEN": token}
+    )
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root"]
+    command += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+    with (
+        (private / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log) as server,
+    ):
+        try:
+            while not (found := [path for path in private.glob("jpserver-*.json") if path.stat().st_size]):
+                assert server.poll() is None, (private / "log").read_text()
+                time.sleep(0.2)
+            with sync_playwright() as playwright:
+                page = playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET).new_page(
+                    viewport={"width": width, "height": height}
+                )
+                page.set_default_timeout(PATIENCE)
+                expect.set_options(timeout=PATIENCE)
+                page.goto(f"{json.loads(found[0].read_text())['url']}doc/tree/try.ipynb?token={token}")
+                page.wait_for_function(_READY)
+                opened = Notebook(page, cells)
+                if page.locator("#filebrowser").is_visible():
+                    opened.command("application:toggle-left-area")
+                yield opened
+        finally:
+            server.terminate()

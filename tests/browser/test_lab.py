@@ -1,0 +1,104 @@
+"""The widgets in real JupyterLab. The tests share one kernel, and each runs its own cell."""
+
+import os
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.lab import CHROMIUM, open_notebook
+from tests.pipeline import colours
+
+pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="no Chromium on the PATH")
+
+ATTACK = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1> $x$"
+CELLS = {
+    "devices": "picker = nbt.DevicePicker(machine='rx7900xt-igpu')\ndisplay(picker, nbt.DtypeSelector(device=picker))",
+    "gauge": "gauge = nbt.MemoryGauge(device='cpu', interval=0.2)\ngauge",
+    "load": "big = nbt.load(nbt.Recipe(BIG, device='cpu', dtype='bf16', max_length=8))",
+    "blocking": "model = nbt.load(nbt.Recipe(TINY, max_steps=10**5))\nnbt.train(model, 'rows.jsonl')",
+    "bench": "nbt.Workbench(model=TINY, max_steps=10**5, learning_rate=1e-2)",
+    "again": "kept.append(nbt.load(TINY))\nprint('loaded', sum(bool(m.weights_bytes) for m in kept))",
+}
+
+
+@pytest.fixture(scope="module")
+def notebook(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    colours().save(folder / "rows.jsonl")
+    big = tiny_model(hidden_size=1024, intermediate_size=4096, num_hidden_layers=3)
+    start = f"import nbtoolkit as nbt\nTINY, BIG, kept = {tiny_model()!r}, {big!r}, []"
+    with open_notebook(folder, {"start": start} | CELLS, width=800) as opened:
+        opened.run("start")
+        yield opened
+
+
+def test_the_dtype_choices_follow_the_device(notebook):
+    output = notebook.run("devices")
+    expect(output.get_by_label("Dtype")).to_contain_text("fp16 · native")
+    output.get_by_label("Device").select_option(index=3)
+    expect(output.get_by_label("Dtype")).to_contain_text("fp16 · emulated")
+    output.get_by_label("Device").select_option(index=1)
+    expect(output).to_contain_text("no code for gfx1036")
+
+
+def test_the_gauge_moves_while_a_model_loads(notebook):
+    gauge = notebook.run("gauge").get_by_text(re.compile("this process"))
+    before = gauge.text_content()
+    notebook.run("load", wait=False)
+    expect(gauge).not_to_have_text(before)
+    expect(notebook.page.locator(".jp-InputPrompt", has_text="*")).to_have_count(1, timeout=1000)
+    notebook.until_idle()
+
+
+def test_the_curve_grows_and_an_interrupt_saves_without_clutter(notebook):
+    output = notebook.run("blocking", wait=False)
+    curve = output.get_by_alt_text("Loss curve")
+    expect(curve).not_to_have_attribute("alt", curve.get_attribute("alt"))
+    expect(output).to_contain_text("left")
+    notebook.command("notebook:interrupt-kernel")
+    expect(output).to_contain_text("The same call continues the run")
+    assert not re.search("Traceback|Warning|it/s", output.text_content())
+    notebook.until_idle()
+
+
+def test_a_cell_run_again_leaves_one_model(notebook):
+    notebook.run("again")
+    output = notebook.run("again")
+    expect(output).to_contain_text("its cell was run again")
+    expect(output).to_contain_text("loaded 1")
+
+
+def test_the_workbench_by_clicks_alone(notebook):
+    bench, page = notebook.run("bench"), notebook.page
+    click = lambda label: bench.get_by_role("button", name=label, exact=True).click()  # noqa: E731
+    click("Train")
+    expect(bench).to_contain_text("There is no data yet")
+
+    with page.expect_file_chooser() as chooser:
+        bench.get_by_role("button", name="Upload").click()
+    rows = f"question,answer\n{ATTACK},no\nWhat colour is snow?,white\n"
+    chooser.value.set_files({"name": "mine.csv", "mimeType": "text/csv", "buffer": rows.encode()})
+    expect(bench).to_contain_text(ATTACK)
+    click("Preview the tokens")
+    expect(bench).to_contain_text("<|im_start|>assistant")
+
+    click("Train")
+    expect(bench).to_contain_text(re.compile(r"Training · step ([4-9]\d|\d\d\d)"))
+    click("Stop")
+    expect(bench).to_contain_text("Interrupted · step")
+    expect(bench.get_by_role("button", name="Resume")).to_be_enabled()
+
+    click("Open the chat")
+    bench.get_by_label("Message").fill("What colour is snow?")
+    page.wait_for_timeout(300)
+    page.keyboard.press("Enter")
+    expect(bench).to_contain_text(re.compile(r"Tuned\s*white"))
+    click("Export")
+    expect(bench).to_contain_text("Saved in")
+    click("Show the code")
+    expect(bench).to_contain_text("nbt.load_data('uploads/")
+
+    assert page.evaluate("window.hacked") is None
+    is_cut = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth + 1).map(node => node.textContent)"
+    assert bench.locator(".widget-label, button").evaluate_all(is_cut) == []
