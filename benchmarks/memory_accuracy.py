@@ -87,8 +87,9 @@ def plot(groups: dict[str, list[tuple[str, float, float]]], path: Path) -> None:
         axes.loglog(
             [point[2] / GIB for point in points], [point[1] / GIB for point in points], marker, markersize=4, label=name
         )
-    axes.legend(frameon=False, labelcolor=markup.GREY)
-    axes.figure.savefig(path, dpi=110, transparent=True)
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
+    axes.set_yticks(ticks, map(str, ticks))
+    charts.save(axes, path)
 
 
 def main() -> None:

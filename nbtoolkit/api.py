@@ -243,9 +243,18 @@ def export(
     """
     from nbtoolkit import exporters
 
-    options = {"format": format, "precision": precision, "base": base, "overwrite": overwrite, "check": check}
     with listening(progress) as listener:
-        return exporters.write_export(model, path, listener, changes, **options)  # type: ignore[arg-type]
+        return exporters.write_export(
+            model,
+            path,
+            listener,
+            changes,
+            format=format,
+            precision=precision,
+            base=base,
+            overwrite=overwrite,
+            check=check,
+        )
 
 
 @_releasing

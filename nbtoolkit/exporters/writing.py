@@ -32,10 +32,10 @@ def write_export(
     changes: dict[str, Any],
     *,
     format: str | None,
-    precision: str | None,
-    base: str,
-    overwrite: bool,
-    check: bool,
+    precision: str | None = None,
+    base: str = "trained",
+    overwrite: bool = False,
+    check: bool = True,
 ) -> Path:
     """`given` is a Model, a Run or a run's folder."""
     if not (isinstance(path, str | os.PathLike) and os.fspath(path).strip() and os.fspath(path).isprintable()):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from nbtoolkit.planning.anatomy import Anatomy, Layer, Weights
 from nbtoolkit.planning.workload import Workload
+from nbtoolkit.step.heap import LARGEST_FROM_HEAP
 from nbtoolkit.step.options import PREFIX_COPIES, StepOptions, head_block_width
 from nbtoolkit.units import MIB
 
@@ -16,7 +18,10 @@ _TRAINED_BYTES = 16
 # Padding when rows of similar length attend side by side.
 _GROUP_PADDING = 1.1
 # The share of short-lived memory that an allocator holds beyond what is in use.
-_HEAP_WASTE, _GPU_WASTE = 0.25, 0.25
+_HEAP_WASTE, _GPU_WASTE = 0.4, 0.25
+# glibc cannot reuse an aligned block's hole for a block of the same size. So this share of the weight matrices that are
+# unpacked in turn stays in the heap, unless they are large enough for mappings of their own.
+_UNPACKED_WASTE = 0.65
 # The GPU's kernels and library workspaces, which load at first use.
 _DRIVER_BYTES = 512 * MIB
 
@@ -94,6 +99,11 @@ class Setup:
     def work_size(self) -> int:
         return 4 if self.options.widen else self.size
 
+    @property
+    def unpacked_size(self) -> int:
+        """Bytes a weight while its matrix is dequantized or widened for a product."""
+        return (self.quantization != "none") * self.size + self.options.widen * 4
+
 
 def _weight_bytes(weights: Weights, setup: Setup) -> float:
     return weights.other * setup.size + weights.quantizable * _QUANTIZED_BYTES.get(setup.quantization, setup.size)
@@ -109,6 +119,7 @@ class Estimator:
             setup.rank * sum(item.inputs + item.outputs for item in layer.linears if item.name in setup.targets)
             for layer in anatomy.layers
         ]
+        self._matrices = Counter(item.inputs * item.outputs for layer in anatomy.layers for item in layer.linears)
         self._widest = max(max(layer.mlp_width, layer.expert_width // 2) for layer in anatomy.layers)
 
     def memory(self, setup: Setup, layers: slice = slice(None), *, has_head: bool = True, available: int = 0) -> Memory:
@@ -130,17 +141,22 @@ class Estimator:
         activations += max(0, scratch - loss)
 
         adapter, short_lived = sum(self._trained[layers]) * _TRAINED_BYTES, activations + loss
-        runtime = setup.process_bytes + _HEAP_WASTE * short_lived if setup.on_cpu else 0
+        runtime = setup.process_bytes + self._heap_waste(short_lived, setup) if setup.on_cpu else 0
         headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
         loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
         parts = weights, adapter, activations, loss, runtime, headroom, loading, host
         return Memory(*map(int, parts), available_bytes=available)  # type: ignore[misc]
 
+    def _heap_waste(self, short_lived: float, setup: Setup) -> float:
+        small = sum(
+            count * size for size, count in self._matrices.items() if size * setup.work_size < LARGEST_FROM_HEAP
+        )
+        return _HEAP_WASTE * short_lived + _UNPACKED_WASTE * small * setup.unpacked_size
+
     def _scratch_bytes(self, tokens: int, setup: Setup) -> float:
         """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""
         gradients = (3 * self._widest + 4 * self.anatomy.hidden) * (setup.work_size if setup.options.fused_lora else 4)
-        unpacked = (setup.quantization != "none") * setup.size + setup.options.widen * 4
-        return tokens * gradients + self.anatomy.largest_linear * unpacked
+        return tokens * gradients + self.anatomy.largest_linear * setup.unpacked_size
 
 
 def _kept_bytes(anatomy: Anatomy, layer: Layer, work: Workload, setup: Setup) -> float:

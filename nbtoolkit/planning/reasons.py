@@ -85,7 +85,7 @@ def verdict(recipe: Recipe, chosen: Candidate, room: Room, max_length: int, woul
         [{"memory_limit": None}] if recipe.memory_limit else [],
         [{"fast": True}] if not recipe.fast else [],
         [{"dtype": "bf16"}] if chosen.setup.dtype == "fp32" else [],
-        shorter,  # type: ignore[list-item]
+        shorter,
         [{"lora_rank": rank} for rank in (16, 8, 4) if rank < recipe.lora_rank],
     ]
     # The last of each group saves the most, so a group is searched only if that one fits.

@@ -140,7 +140,9 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor
     if group > 1 and not query.is_cpu:  # The memory-efficient GPU kernel takes no grouped heads.
         key, value, group = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2), 1
     return functional.scaled_dot_product_attention(
-        *(tensor.transpose(1, 2) for tensor in (query, key, value)),
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         attn_mask=mask,
         dropout_p=scoring.dropout,
         is_causal=mask is None,

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from nbtoolkit.units import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_FROM_HEAP = 32 * MIB
+LARGEST_FROM_HEAP = 32 * MIB
 
 
 @contextlib.contextmanager
@@ -24,12 +24,12 @@ def tuned_heap(*, frugal: bool) -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, MIB // 8 if frugal else _LARGEST_FROM_HEAP)
+    libc.mallopt(_M_MMAP_THRESHOLD, MIB // 8 if frugal else LARGEST_FROM_HEAP)
     libc.mallopt(_M_TRIM_THRESHOLD, MIB if frugal else 2**31 - 1)
     try:
         yield
     finally:
         # The settings cannot be read back. These are the ones that glibc reaches by itself once large blocks are freed.
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+        libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_FROM_HEAP)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_FROM_HEAP)
         libc.malloc_trim(0)

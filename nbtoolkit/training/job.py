@@ -254,7 +254,7 @@ class Job:
         state = State(record.fingerprint, list(loop.history), loop.learner.scaler.state_dict(), record.peak_bytes)
         tensors = loop.learner.tensors() | {f"best/{name}": weight for name, weight in loop.best.items()}
         self._checkpoint = checkpoints.save(
-            self.run.directory / folder.CHECKPOINTS, state, tensors, keep=last and last.path
+            self.run.directory / folder.CHECKPOINTS, state, tensors, keep=last.path if last else None
         )
         self._saved_at = time.monotonic()
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import base64
 import html
 import io
+from pathlib import Path
+from typing import cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -26,11 +28,15 @@ def new_axes(x_label: str, y_label: str, *, height: float = 2.2) -> Axes:
     return axes
 
 
-def to_html(axes: Axes, description: str) -> markup.Html:
-    """The chart as a self-contained image, with `description` for those who cannot see it."""
+def save(axes: Axes, target: io.BytesIO | Path) -> None:
     if axes.get_legend_handles_labels()[1]:
         axes.legend(frameon=False, labelcolor=markup.GREY, fontsize=8)
+    cast(Figure, axes.figure).savefig(target, format="png", dpi=_DOTS_PER_INCH, transparent=True)
+
+
+def to_html(axes: Axes, description: str) -> markup.Html:
+    """The chart as a self-contained image, with `description` for those who cannot see it."""
     buffer = io.BytesIO()
-    axes.figure.savefig(buffer, format="png", dpi=_DOTS_PER_INCH, transparent=True)
+    save(axes, buffer)
     source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
     return markup.Html(f'<img alt="{html.escape(description)}" src="{source}" style="width:640px;max-width:100%">')

@@ -24,9 +24,11 @@ def loss_chart(
         starts = np.arange(0, len(losses), -(-len(losses) // _MOST_POINTS) or 1)
         ends = np.append(starts[1:], len(losses))[: len(starts)]
         means = np.add.reduceat(np.asarray(losses, dtype=float), starts) / (ends - starts) if len(losses) else []
-        style = {"color": _COLOURS[number % len(_COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
+        dashes, colour = _DASHES[number % len(_DASHES)], _COLOURS[number % len(_COLOURS)]
         label = name.replace("$", r"\$") if len(curves) > 1 or eval_losses else None
-        axes.plot(ends, means, label=label, linewidth=1.4, marker="." if len(losses) == 1 else None, **style)
+        axes.plot(
+            ends, means, dashes, color=colour, label=label, linewidth=1.4, marker="." if len(losses) == 1 else None
+        )
     if eval_losses:
         axes.plot(
             list(eval_losses), list(eval_losses.values()), "o--", color=markup.AMBER, markersize=4, label="evaluation"

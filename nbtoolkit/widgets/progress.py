@@ -21,6 +21,8 @@ _PATIENCE_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 class TaskBar(ipywidgets.HTML):
     """One line for whichever task is under way."""
 
+    value: str
+
     def advance(self, event: Progress) -> None:
         filled = markup.tag(
             "div", style=f"height:6px;background:{markup.BLUE};width:{event.done / (event.total or 1e99):.0%}"

@@ -172,8 +172,7 @@ class Workbench(Panel):
     def _save(self) -> None:
         from nbtoolkit.exporters import write_export
 
-        options = {"format": self.format.value, "precision": None, "base": "trained", "overwrite": False, "check": True}
-        path = write_export(self._trained(), self.path.value, self._export.activity, {}, **options)
+        path = write_export(self._trained(), self.path.value, self._export.activity, {}, format=self.format.value)
         self._export.produce(ipywidgets.HTML(markup.notice("ok", f"Saved in {path}.")))
 
     def _show_code(self) -> None:
