@@ -16,10 +16,11 @@ demo: setup
 lab: setup
 	$(RUN) jupyter lab $(FIRST_NOTEBOOK) $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
+# The notebooks run from copies, so that they train and find no earlier run. They take longest, so they go first.
 test: setup
-	$(RUN) pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 	rm -rf build/notebooks && mkdir -p build/notebooks && cp notebooks/*.ipynb build/notebooks
-	$(RUN) pytest --nbval-lax --nbval-current-env --durations 5 build/notebooks
+	$(RUN) OMP_NUM_THREADS=1 pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		--nbval-lax --nbval-current-env build/notebooks tests $(ARGS)
 
 lint: setup
 	$(RUN) ruff check .

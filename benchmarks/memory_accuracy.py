@@ -18,10 +18,10 @@ from nbtoolkit.planning import Memory
 from nbtoolkit.units import GIB, MIB
 
 DISTIL, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
-# Model, tokens a row, rows a step, other fields.
+# Model, tokens a row, rows a step, other fields. From four rows a step, their lengths vary up to that many tokens.
 SETTINGS: list[tuple[str, int, int, dict[str, Any]]] = [
     (EXAMPLE, 512, 1, {"dtype": "bf16", "gradient_checkpointing": True}),
-    (EXAMPLE, 768, 1, {"dtype": "fp32"}),
+    (EXAMPLE, 384, 6, {"dtype": "fp32"}),
     (EXAMPLE, 256, 2, {"dtype": "bf16"}),
     (EXAMPLE, 256, 1, {"dtype": "fp32", "fast": False}),
     (EXAMPLE, 256, 1, {"dtype": "fp32", "quantization": "nf4"}),
@@ -38,7 +38,12 @@ SETTINGS: list[tuple[str, int, int, dict[str, Any]]] = [
 def measure(model: str, length: int, batch: int, fields: dict[str, Any]) -> tuple[Memory, int]:
     words = random.Random(0)
     rows = [
-        {"prompt": f"{number}", "completion": " ".join(words.choices(["red", "dog", "sun"], k=length))}
+        {
+            "prompt": f"{number}",
+            "completion": " ".join(
+                words.choices(["red", "dog", "sun"], k=length if batch < 4 else words.randint(length // 8, length))
+            ),
+        }
         for number in range(2 * batch)
     ]
     with tempfile.TemporaryDirectory() as scratch:

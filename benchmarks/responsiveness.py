@@ -12,7 +12,7 @@ CELLS = [
     "import time; began = time.perf_counter(); import nbtoolkit as nbt\n"
     "print(f'import: {time.perf_counter() - began:.3f} s')",
     "panel = nbt.ControlPanel(); panel",
-    "times = []\n"
+    "panel.data, times = nbt.load_data(nbt.sample_path('tickets_train')), []\n"
     "for rank in ('8', '32', '4', '64', '16'):\n"
     "    began = time.perf_counter(); panel.settings['lora_rank'].value = rank\n"
     "    times.append(time.perf_counter() - began)\n"

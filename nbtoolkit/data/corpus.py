@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import hashlib
 import itertools
 from collections import defaultdict
@@ -48,14 +49,20 @@ def corpus_of(data: Data, tokenizer: Any, progress: Listener) -> Corpus:
 
 
 def _identity(tokenizer: Any) -> str:
-    """Equal for two loads of one tokenizer, and different after any change that affects the ids."""
+    """Equal for two loads of one tokenizer, and different after a change of its template or tokens."""
+    settings = (tokenizer.chat_template, sorted(tokenizer.special_tokens_map.items()))
+    return f"{settings}{_rules_digest(tokenizer, repr(tokenizer.added_tokens_decoder))}"
+
+
+@functools.lru_cache(maxsize=_TOKENIZERS_KEPT)
+def _rules_digest(tokenizer: Any, added_tokens: str) -> str:
+    """Kept, because writing out a large vocabulary takes longer than a panel may need to plan again."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         # What comes before the added tokens is the padding and truncation of the latest call.
         rules = backend.to_str().partition('"added_tokens"')[2]
     else:
         rules = repr((type(tokenizer), sorted(tokenizer.get_vocab().items())))
-    settings = (tokenizer.chat_template, sorted(tokenizer.special_tokens_map.items()))
-    return hashlib.sha256(f"{settings}{rules}".encode()).hexdigest()
+    return hashlib.sha256(rules.encode()).hexdigest()
 
 
 class _Builder:

@@ -18,7 +18,7 @@ from nbtoolkit.events import Listener, Progress
 from nbtoolkit.exporters.source import Source
 from nbtoolkit.exporters.stored import StoredWeights, row_blocks
 from nbtoolkit.model.loading import quantization_config
-from nbtoolkit.planning.anatomy import _skeleton
+from nbtoolkit.planning.anatomy import skeleton_of
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.lora import dense_weight
 from nbtoolkit.step.modules import TORCH_DTYPES, causal_model
@@ -31,7 +31,7 @@ class Merger:
         self._source, self._progress, self._done = source, progress, 0
         self._stored = StoredWeights(source.folder)
         self.layout = self._stored.layout
-        skeleton = _skeleton(source.config, source.recipe.trust_remote_code)
+        skeleton = skeleton_of(source.config, source.recipe.trust_remote_code)
         self.parameters = {name for name, _ in skeleton.named_parameters()}
         self.names = _model_names(skeleton, list(self.layout))
         self._transposed = {name for name, layer in skeleton.named_modules() if type(layer).__name__ == "Conv1D"}
@@ -87,7 +87,7 @@ def quantized_layers(source: Source) -> set[str]:
     if recipe.quantization == "none":
         return set()
     hardware.guard_bitsandbytes()
-    skeleton, dtype = _skeleton(source.config, recipe.trust_remote_code), TORCH_DTYPES[recipe.dtype]
+    skeleton, dtype = skeleton_of(source.config, recipe.trust_remote_code), TORCH_DTYPES[recipe.dtype]
     quantizer = AutoHfQuantizer.from_config(quantization_config(recipe.quantization, dtype), pre_quantized=False)
     quantizer.preprocess_model(model=skeleton, dtype=dtype, device_map=None)
     return {name for name, layer in skeleton.named_modules() if type(layer).__name__ in ("Linear4bit", "Linear8bitLt")}

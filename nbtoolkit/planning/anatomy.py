@@ -74,11 +74,11 @@ class Anatomy:
 def anatomy_of(config: Any, *, trust_remote_code: bool = False) -> Anatomy:
     key = config.to_json_string(use_diff=False)
     if key not in _known:
-        _known[key] = _measure(_skeleton(config, trust_remote_code))
+        _known[key] = _measure(skeleton_of(config, trust_remote_code))
     return _known[key]
 
 
-def _skeleton(config: Any, trust_remote_code: bool) -> Any:
+def skeleton_of(config: Any, trust_remote_code: bool) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 

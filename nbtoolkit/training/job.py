@@ -1,34 +1,29 @@
-"""One call of `train`: find or make the run, train, and leave the folder right however that ends."""
+"""One call of `train`: train, and leave the model and the run right however that ends."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
-import time
 from pathlib import Path
 
 from nbtoolkit import hardware
 from nbtoolkit.data import Data, count_overlap
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Listener, Note, Step, TrainingStarted
-from nbtoolkit.files import PARTIAL_PREFIX, WriteError, remove
+from nbtoolkit.files import WriteError
 from nbtoolkit.model import adapters, loading
 from nbtoolkit.model.evaluation import tokenized_for
 from nbtoolkit.model.handle import Model
 from nbtoolkit.planning.plans import record_speed
 from nbtoolkit.step.heap import tuned_heap
 from nbtoolkit.step.stepper import Stepper
-from nbtoolkit.training import checkpoints, folder, identity, saved_adapter
-from nbtoolkit.training.checkpoints import Checkpoint, State
-from nbtoolkit.training.claims import Claim
+from nbtoolkit.training import folder, identity, saved_adapter
+from nbtoolkit.training.checkpoints import State
+from nbtoolkit.training.keeper import Keeper, find_run
 from nbtoolkit.training.learner import Learner
 from nbtoolkit.training.loop import Diverged, Loop, TornUpdate
 from nbtoolkit.training.ranks import Ranks
 from nbtoolkit.training.run import Run, TrainingInterrupted
 from nbtoolkit.training.stopping import Stop
-from nbtoolkit.units import MIB, format_bytes
-
-SAVE_SECONDS = 180
 
 
 class Job:
@@ -40,9 +35,7 @@ class Job:
         """`resume` may name the very folder to continue."""
         self._model, self._progress = model, progress
         self.stop, self._ranks = Stop(), Ranks()
-        self._claim: Claim | None = None
-        self._checkpoint: Checkpoint | None = None
-        self._saved_at = time.monotonic()
+        self._keeper: Keeper | None = None  # Only the leading rank has one, and only if there is training to do.
         with contextlib.ExitStack() as held:
             held.enter_context(model._reserved("training"))
             self._prepare(data, eval_data)
@@ -83,71 +76,47 @@ class Job:
         self, system: str | None, resume: bool | Path, held: contextlib.ExitStack
     ) -> tuple[Path, folder.Record, list[Step]]:
         plan = self._model.plan
-        record = identity.new_record(plan, self._model._digest, self._rows, self._eval_rows, system)
-        earlier = identity.find_earlier(plan, record, self._progress) if resume is True else None
-        if isinstance(resume, Path):
-            earlier = resume, folder.Record.read(resume)
-            if earlier[1].fingerprint != record.fingerprint:
-                raise ToolkitError(
-                    f"The model or its quantization has changed since {resume} was paused. Call train again."
-                )
-        if earlier and earlier[1].status == "finished":
-            if saved_adapter.read(*earlier) is not None:
-                return *earlier, folder.read_metrics(earlier[0])
-            self._progress(Note(f"The adapter in {earlier[0]} is damaged or missing; making it again.", "warning"))
-        _require_disk(Path(plan.output_dir).expanduser().absolute(), plan.memory.adapter_bytes, resuming=bool(earlier))
-        directory, record = earlier or (folder.create(plan, record), record)
-        self._claim = Claim(directory, self._progress)
-        held.callback(self._claim.release)
-        for leftover in (
-            *directory.glob(f"{PARTIAL_PREFIX}*"),
-            *directory.glob(f"{folder.CHECKPOINTS}/{PARTIAL_PREFIX}*"),
-        ):
-            remove(leftover)
-        record.status = "running"
-        record.describe(plan)
-        record.write(directory)
-        return directory, record, []
+        wanted = identity.new_record(plan, self._model._digest, self._rows, self._eval_rows, system)
+        directory, record = find_run(plan, wanted, resume, self._progress) or (None, wanted)
+        if directory and record.status == "finished":
+            if saved_adapter.read(directory, record) is not None:
+                return directory, record, folder.read_metrics(directory)
+            self._progress(Note(f"The adapter in {directory} is damaged or missing; making it again.", "warning"))
+        self._keeper = Keeper(plan, record, directory, self._progress)
+        held.callback(self._keeper.release)
+        self._keeper.begin()
+        return self._keeper.directory, record, []
 
     def _attach(self) -> None:
         adapters.add_adapter(self._model)
         self._model.run_directory, self._model.system = self.run.directory, self.run._record.system
 
     def _take_finished(self) -> None:
+        directory = self.run.directory
         self._attach()
         if self._ranks.leads:
-            adapters.set_adapter_weights(
-                self._model.module, saved_adapter.read(self.run.directory, self.run._record) or {}
-            )
-        self._progress(
-            Note(
-                f"This run is already finished, so its adapter was loaded from {self.run.directory}. "
-                "To train again, pass resume=False."
-            )
-        )
+            adapters.set_adapter_weights(self._model.module, saved_adapter.read(directory, self.run._record) or {})
+        loaded = f"This run is already finished, so its adapter was loaded from {directory}."
+        self._progress(Note(f"{loaded} To train again, pass resume=False."))
 
     def _train(self) -> None:
-        plan, record = self._model.plan, self.run._record
-        retreat: tuple[int, bool] | None = None
+        plan = self._model.plan
+        thrift = plan.micro_batch_tokens, plan.gradient_checkpointing
         try:
             with contextlib.ExitStack() as stack:
                 self._meters = [stack.enter_context(hardware.PeakMeter(device)) for device in plan.devices]
                 if plan.device == "cpu":
                     stack.enter_context(tuned_heap(frugal=plan.gradient_checkpointing))
-                while record.status == "running":
+                while self.run.status == "running":
                     self._attach()
                     with self._model._computing(training=True) as stepper:
-                        stepper.micro_batch_tokens, stepper.checkpointing = retreat or (
-                            plan.micro_batch_tokens,
-                            plan.gradient_checkpointing,
-                        )
+                        stepper.micro_batch_tokens, stepper.checkpointing = thrift
                         self._stretch(stepper)
-                        retreat = stepper.micro_batch_tokens, stepper.checkpointing
+                        thrift = stepper.micro_batch_tokens, stepper.checkpointing
         except KeyboardInterrupt:
             self._set_status("interrupted")
             raise TrainingInterrupted(self.run) from None
         except BaseException:
-            record.status = "failed"
             with contextlib.suppress(ToolkitError):
                 self._set_status("failed")
             raise
@@ -156,148 +125,84 @@ class Job:
 
     def _stretch(self, stepper: Stepper) -> None:
         """Train from the newest checkpoint. If it returns with the run still running, it must be called again."""
-        from nbtoolkit.training.trainer import trainer_for
-
-        model, plan = self._model, self._model.plan
         loop = self._loop = self._restored(stepper)
-        own_folder = self.run.directory if self._ranks.leads else None
         try:
-            self._progress(
-                TrainingStarted(
-                    str(self.run.directory),
-                    plan.device,
-                    loop.schedule.steps,
-                    tuple(self.run.losses),
-                    plan.memory.peak_bytes,
-                )
-            )
-            with (
-                trainer_for(
-                    model.module, model.tokenizer, plan, loop, loop.schedule, loop.learner.optimizer, own_folder
-                ) as trainer,
-                stepper.installed(),
-            ):
-                loop.run(trainer.train)
-            self._save_all()
+            self._drive(loop)
+            self._save(loop)
             self._set_status("finished")
         except TornUpdate:
             if self._ranks.count > 1:
                 raise
-        except WriteError as error:
-            model._adapter_is_unsaved = True
-            rescue = 'The adapter is still in memory: export(model, "another/folder", format="adapter") saves it.'
-            raise ToolkitError(f"{error} {self._safe_point()} {rescue}") from error
-        except BaseException as error:
-            if loop.learner.is_whole() and not isinstance(error, Diverged):
-                self._save_all()
-            else:
-                self._fall_back()
-            if isinstance(error, ToolkitError):
-                raise type(error)(f"{error} {self._safe_point()}") from error.__cause__
-            raise
+        except ToolkitError as error:
+            words = [str(error), self._keeper.safe_point() if self._keeper else ""]
+            if isinstance(error, WriteError):
+                self._model._adapter_is_unsaved = True
+                words.append(
+                    'The adapter is still in memory: export(model, "other/folder", format="adapter") saves it.'
+                )
+            raise ToolkitError(" ".join(filter(None, words))) from error.__cause__
         finally:
             loop.learner.optimizer.zero_grad()
             del self._loop
+
+    def _drive(self, loop: Loop) -> None:
+        """Whatever stops the steps early, what is sound is saved and what is not is dropped."""
+        from nbtoolkit.training.trainer import trainer_for
+
+        model, plan, directory = self._model, self._model.plan, self.run.directory
+        parts = loop, loop.schedule, loop.learner.optimizer, directory if self._keeper else None
+        try:
+            history = tuple(self.run.losses)
+            self._progress(
+                TrainingStarted(str(directory), plan.device, loop.schedule.steps, history, plan.memory.peak_bytes)
+            )
+            with trainer_for(model.module, model.tokenizer, plan, *parts) as trainer, loop.learner.stepper.installed():
+                loop.run(trainer.train)
+        except (TornUpdate, WriteError):
+            raise
+        except BaseException as error:
+            if loop.learner.is_whole() and not isinstance(error, Diverged):
+                self._save(loop)
+            elif self._keeper and self._keeper.checkpoint:
+                adapters.set_adapter_weights(model.module, self._keeper.checkpoint.tensors("adapter/"))
+            else:
+                adapters.remove_adapter(model)
+            raise
 
     def _restored(self, stepper: Stepper) -> Loop:
         plan, run = self._model.plan, self.run
         learner = Learner(stepper, plan.learning_rate, self._ranks)
         state, best = State(run._record.fingerprint), {}
-        if self._ranks.leads:
-            self._checkpoint = checkpoints.newest(run.directory / folder.CHECKPOINTS, state.fingerprint, self._progress)
-            if self._checkpoint:
-                state, best = self._checkpoint.state, self._checkpoint.tensors("best/")
-                learner.restore(self._checkpoint.tensors())
-                self._progress(Note(f"Continuing the run in {run.directory} after step {len(state.history):,}."))
-            elif folder.read_metrics(run.directory):
-                self._progress(
-                    Note(f"The run in {run.directory} has no intact checkpoint, so it starts again.", "warning")
-                )
-            folder.write_metrics(run.directory, state.history)
+        if self._keeper and (checkpoint := self._keeper.rewind()):
+            state, best = checkpoint.state, checkpoint.tensors("best/")
+            learner.restore(checkpoint.tensors())
         state = self._ranks.follow(state, learner.tensors().values())
         if state.scaler:
             learner.scaler.load_state_dict(state.scaler)
         run._history[:], run._record.peak_bytes = state.history, state.peak_bytes
-        return Loop(
-            plan,
-            learner,
-            self._rows,
-            self._eval_rows,
-            run._history,
-            self._ranks,
-            self.stop,
-            self._progress,
-            self._on_step,
-            best,
-        )
+        rows = self._rows, self._eval_rows
+        return Loop(plan, learner, *rows, run._history, self._ranks, self.stop, self._progress, self._on_step, best)
 
     def _on_step(self, step: Step) -> None:
-        plan, record = self._model.plan, self.run._record
+        record, recent = self.run._record, self.run._history[-20:]
         record.peak_bytes = max(record.peak_bytes, sum(meter.peak_bytes for meter in self._meters))
-        recent = self.run._history[-20:]
-        record_speed(plan, sum(item.tokens for item in recent) / sum(item.seconds for item in recent))
-        if self._claim:
-            self._claim.check()
-            folder.append_metrics(self.run.directory, step)
-            if (
-                step.step % plan.save_steps == 0
-                if plan.save_steps
-                else time.monotonic() - self._saved_at >= SAVE_SECONDS
-            ):
-                self._save_checkpoint()
+        record_speed(self._model.plan, sum(item.tokens for item in recent) / sum(item.seconds for item in recent))
+        if self._keeper:
+            self._keeper.note(step, self._loop)
         self._progress(step)
 
-    def _save_checkpoint(self) -> None:
-        loop, last, record = self._loop, self._checkpoint, self.run._record
-        if (last and len(last.state.history) == loop.done) or not loop.learner.is_finite():
+    def _save(self, loop: Loop) -> None:
+        if not (self._keeper and loop.done):
             return
-        state = State(record.fingerprint, list(loop.history), loop.learner.scaler.state_dict(), record.peak_bytes)
-        tensors = loop.learner.tensors() | {f"best/{name}": weight for name, weight in loop.best.items()}
-        self._checkpoint = checkpoints.save(
-            self.run.directory / folder.CHECKPOINTS, state, tensors, keep=last.path if last else None
-        )
-        self._saved_at = time.monotonic()
-
-    def _save_all(self) -> None:
-        loop, record = self._loop, self.run._record
-        if not (self._claim and loop.done):
-            return
-        self._claim.check()
-        self._model._adapter_is_unsaved = True
         loop.learner.optimizer.zero_grad()
-        self._save_checkpoint()
+        self._keeper.save_checkpoint(loop)
         if loop.is_over and loop.best:
             adapters.set_adapter_weights(self._model.module, loop.best)
-            record.best_step = loop.best_step
+            self.run._record.best_step = loop.best_step
             self._progress(Note(f"Kept the adapter of step {loop.best_step:,}, which had the lowest evaluation loss."))
-        record.adapter_sha256 = saved_adapter.write(self._model, self.run.directory, record, loop.history)
-        self._model._adapter_is_unsaved = False
-
-    def _fall_back(self) -> None:
-        """The weights in memory cannot be trusted: take the last checkpoint's, or none."""
-        if self._checkpoint:
-            adapters.set_adapter_weights(self._model.module, self._checkpoint.tensors("adapter/"))
-        else:
-            adapters.remove_adapter(self._model)
-
-    def _safe_point(self) -> str:
-        if not self._checkpoint:
-            return "No checkpoint had been saved yet."
-        return f"The checkpoint of step {len(self._checkpoint.state.history):,} is intact in {self.run.directory}."
+        self._keeper.save_adapter(self._model, loop.history)
 
     def _set_status(self, status: str) -> None:
         self.run._record.status = status
-        if self._claim:
-            self._claim.check()
-            self.run._record.write(self.run.directory)
-
-
-def _require_disk(directory: Path, adapter_bytes: int, *, resuming: bool) -> None:
-    """Room for two checkpoints, a third being written, and the adapter with its tokenizer."""
-    needed = adapter_bytes * (1 if resuming else 3) + 32 * MIB
-    existing = next(path for path in (directory, *directory.parents) if path.exists())
-    usage = shutil.disk_usage(existing)
-    if usage.total and usage.free < needed:  # Some mounts report no size at all.
-        raise WriteError(
-            directory, f"the run needs {format_bytes(needed)} and the disk has {format_bytes(usage.free)} free"
-        )
+        if self._keeper:
+            self._keeper.set_status(status)

@@ -35,6 +35,8 @@ class Learner:
         for weight in self.weights.values():
             moments = {name: torch.zeros_like(weight) for name in _MOMENTS}
             self.optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+        # Made during a backward pass, they would lie among its activations and split the allocator's free space.
+        self._gradients = [torch.zeros_like(weight) for weight in self.weights.values()]
         self.scaler = torch.amp.GradScaler(stepper.device.type, enabled=stepper.dtype == torch.float16)
         self._before_update: list[Tensor] | None = None
 
@@ -64,6 +66,9 @@ class Learner:
         weights = list(self.weights.values())
         while True:
             totals = torch.zeros(2, device=self.stepper.device)
+            torch._foreach_zero_(self._gradients)
+            for weight, gradient in zip(weights, self._gradients, strict=True):
+                weight.grad = gradient
             for batch in self.stepper.split(rows) if rows else []:
                 if stop_wanted():
                     totals[1] = 1
@@ -71,9 +76,7 @@ class Learner:
                 loss = self.stepper.loss(batch) / targets
                 self.scaler.scale(loss).backward()
                 totals[0] += loss.detach()
-            for weight in weights:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            self._ranks.add_up([totals, *(weight.grad for weight in weights if weight.grad is not None)])
+            self._ranks.add_up([totals, *self._gradients])
             loss_value, stops = totals.tolist()
             if stops:
                 return Gradient(loss_value, 0.0, stop_wanted=True)
@@ -86,7 +89,6 @@ class Learner:
             if norm.isfinite() or not overflowed:
                 self._before_update = self._signature()
                 return Gradient(loss_value, float(norm), stop_wanted=False)
-            self.optimizer.zero_grad()
 
     def updated(self) -> None:
         self._before_update = None

@@ -50,8 +50,8 @@ class Steps(Protocol):
 class StepTrainer(SFTTrainer):
     """`train()` goes on from `steps.done`, and may be called again after an error."""
 
-    def __init__(self, module: Any, plan: Plan, steps: Steps, schedule: Schedule, optimizer: Any, **parts: Any) -> None:
-        self._steps, self._schedule, self._rate, self._norm = steps, schedule, plan.learning_rate, 0.0
+    def __init__(self, module: Any, steps: Steps, schedule: Schedule, optimizer: Any, **parts: Any) -> None:
+        self._steps, self._schedule, self._norm = steps, schedule, 0.0
         super().__init__(
             model=module,
             # Without a fingerprint datasets pickles the table, which fails if pyarrow lies outside site-packages.
@@ -146,14 +146,13 @@ def trainer_for(
                 **{_CHECKPOINTING: False},
             )
             stack.enter_context(swapped(args, "place_model_on_device", False))
-            trainer = StepTrainer(module, plan, steps, schedule, optimizer, args=args, processing_class=tokenizer)
+            trainer = StepTrainer(module, steps, schedule, optimizer, args=args, processing_class=tokenizer)
         trainer.processing_class = None  # Or the Trainer would rewrite the model's special tokens.
         try:
             yield trainer
         finally:
             if trainer.is_in_train:  # The trackers close their files on this.
                 trainer.callback_handler.on_train_end(args, trainer.state, trainer.control)
-            trainer.accelerator.free_memory()
             trainer.callback_handler.__dict__.clear()
             trainer.__dict__.clear()
 

@@ -61,6 +61,7 @@ class ControlPanel(Panel):
             control.observe(self.guarded(functools.partial(self._on_edit, name)), "value")
         self.observe(self._on_value, ["value", "data"])
         self.device.observe(self._on_machine, "machine")
+        self.gauge.bar.observe(lambda change: self.view.refresh(), "value")
         grid = {"grid_template_columns": "repeat(auto-fill, 258px)", "max_width": "800px"}
         boxes = ipywidgets.GridBox(list(self.settings.values()), layout=grid)
         self.show(self.model, *self._pickers.values(), boxes, self.view, self.gauge)

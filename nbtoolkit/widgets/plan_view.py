@@ -37,6 +37,11 @@ class PlanView(Panel):
         if self.plan is None:
             self.verdict.value = self.reasons.value = ""
 
+    def refresh(self) -> None:
+        """Draw the same plan again: its time estimate appears once a step has been measured."""
+        if plan := self.plan:
+            self.verdict.value = plan._summary_html()
+
     def _plan(self, recipe: Recipe, data: Data | None, machine: Machine) -> None:
         from nbtoolkit.model.residents import occupancy
         from nbtoolkit.planning import make_plan
@@ -45,7 +50,8 @@ class PlanView(Panel):
         held = occupancy(machine)
         try:
             self.plan = make_plan(recipe, data, machine, held)
-            self.verdict.value, self.reasons.value = self.plan._summary_html(), self.plan._reasons_html()
+            self.reasons.value = self.plan._reasons_html()
+            self.refresh()
         finally:
             length = self.plan.max_length if self.plan else recipe.max_length
             others = [recipe.replace(model=name, revision=None, max_length=length) for name in SUGGESTED]

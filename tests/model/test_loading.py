@@ -117,6 +117,23 @@ def test_a_cell_run_again_unloads_its_earlier_model_only(tiny_model):
     assert "its cell was run again" in events.notes
 
 
+@pytest.mark.parametrize("failing", [False, True])
+def test_running_the_cells_ten_times_keeps_no_more_tensors(tiny_model, failing):
+    """As in IPython, every result and every error is kept."""
+    plan, kept, sizes = nbt.plan(nbt.Recipe(tiny_model(), max_steps=2)), [], []
+    for execution in range(10):
+        kept.append(loading.load(plan, Events(), cell=residents.Cell("load", execution)))
+        try:
+            kept.append(
+                nbt.train(kept[-1], colours(), resume=False, progress=Events(at_step=failing, do=lambda: 1 / 0))
+            )
+        except ZeroDivisionError as error:
+            kept.append(error)
+        gc.collect()
+        sizes.append(sum(item.nbytes for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)))
+    assert 0 < sizes[-1] <= sizes[0] and isinstance(kept[-1], ZeroDivisionError) == failing
+
+
 def test_an_earlier_model_in_the_way_is_unloaded_and_counted_as_free(tiny_model):
     gc.collect()
     first, events = trained(tiny_model(), max_steps=1)[0], Events()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nbtoolkit as nbt
-from nbtoolkit.training import claims, job
+from nbtoolkit.training import claims, keeper
 from tests.pipeline import Events, colours, interrupt, loaded, trained, weights_of
 from tests.training import children
 
@@ -65,7 +65,7 @@ def test_without_any_checkpoint_the_run_starts_again_and_says_so(tiny_model, und
 
 def test_checkpoints_come_by_time(tiny_model, monkeypatch):
     assert saved_steps(trained(tiny_model(), output_dir="quick")[1]) == [6]
-    monkeypatch.setattr(job, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(keeper, "SAVE_SECONDS", 0)
     assert saved_steps(trained(tiny_model())[1]) == [5, 6]
 
 
