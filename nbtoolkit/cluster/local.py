@@ -87,6 +87,9 @@ class _Torchrun:
                 self._wait(child, family, follower, time.monotonic() + _SAVING_SECONDS)
                 raise
             finally:
+                with contextlib.suppress(psutil.Error):
+                    child.suspend()  # Or it could start one more rank between the count and the kill.
+                    family.update(child.children())
                 for process in family:
                     with contextlib.suppress(psutil.Error):
                         process.kill()
@@ -113,10 +116,8 @@ def _environment(machine: Machine, processes: int) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
     defaults = {"OMP_NUM_THREADS": str(max(1, machine.cpu.cores // processes))}
     for _, interface in socket.if_nameindex():
-        if interface in (
-            "lo",
-            "lo0",
-        ):  # Otherwise gloo needs the host's name to resolve, which in containers it may not.
+        # Otherwise gloo needs the host's name to resolve, which in containers it may not.
+        if interface in ("lo", "lo0"):
             defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
     # The ranks import what this process would, even a toolkit that is only on its path.
     path = dict.fromkeys(filter(None, [*sys.path, str(Path(__file__).parents[2])]))

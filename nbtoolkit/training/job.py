@@ -140,7 +140,8 @@ class Job:
                 words.append(
                     'The adapter is still in memory: export(model, "other/folder", format="adapter") saves it.'
                 )
-            raise ToolkitError(" ".join(filter(None, words))) from error.__cause__
+            error.args = (" ".join(filter(None, words)),)
+            raise
         finally:
             loop.learner.optimizer.zero_grad()
             del self._loop

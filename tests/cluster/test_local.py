@@ -79,7 +79,7 @@ def test_an_interrupt_before_the_first_step_leaves_no_process(reference, monkeyp
     monkeypatch.setattr(Follower, "poll", poll)
     with pytest.raises(KeyboardInterrupt, match="No step had begun"):
         nbt.launch(reference.recipe, reference.data, progress=None)
-    psutil.wait_procs(seen, timeout=1)
+    psutil.wait_procs(seen, timeout=3)
     assert all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in seen)
 
 

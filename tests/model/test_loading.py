@@ -61,9 +61,9 @@ def test_int8_logs_its_notice_once(tiny_model, caplog, monkeypatch):
 
 
 def test_weights_that_would_not_fit_are_quantized_while_loading(tiny_model, monkeypatch):
-    folder = tiny_model(hidden_size=512, intermediate_size=4096, num_hidden_layers=4)
+    folder = tiny_model(hidden_size=1024, intermediate_size=8192, num_hidden_layers=1)
     monkeypatch.setattr(residents, "occupancy", lambda machine, including=None: residents.Occupancy())
-    recipe = nbt.Recipe(folder, device="cpu", dtype="fp32", max_length=16, lora_rank=1)
+    recipe = nbt.Recipe(folder, device="cpu", dtype="fp32", max_length=16, batch_size=1, lora_rank=1)
     limit = nbt.plan(recipe.replace(quantization="nf4")).memory.required_bytes
     events = Events()
     model = nbt.load(recipe.replace(memory_limit=limit), progress=events)
