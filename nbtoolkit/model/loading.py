@@ -147,6 +147,11 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
             "be random. Choose a complete causal language model."
         )
     module.requires_grad_(False)
+    if quantization != "none":
+        # A weight that is still a view of its file would keep the pages of all the unquantized ones resident.
+        for weight in module.parameters():
+            if weight.is_cpu and weight.is_floating_point():
+                weight.data = weight.data.clone()
     for layer in module.modules():
         # Otherwise the first forward in eval mode repacks 4-bit weights in place, and later gradients are wrong.
         if hasattr(layer, "support_avx512bf16_for_cpu"):

@@ -18,12 +18,12 @@ _TRAINED_BYTES = 16
 # Padding when rows of similar length attend side by side.
 _GROUP_PADDING = 1.1
 # The share of short-lived memory that an allocator holds beyond what is in use.
-_HEAP_WASTE, _GPU_WASTE = 0.4, 0.25
+_HEAP_WASTE, _GPU_WASTE = 0.65, 0.25
 # When micro-batches of ever different sizes follow one another, few of the heap's holes suit the next one.
 _RAGGED_HEAP_WASTE = 1.0
 # glibc cannot reuse an aligned block's hole for a block of the same size. So this share of the weight matrices that are
 # unpacked in turn stays in the heap, unless they are large enough for mappings of their own.
-_UNPACKED_WASTE = 0.65
+_UNPACKED_WASTE, _FRUGAL_UNPACKED_WASTE = 0.55, 0.3
 # The GPU's kernels and library workspaces, which load at first use.
 _DRIVER_BYTES = 512 * MIB
 
@@ -153,12 +153,13 @@ class Estimator:
         small = sum(
             count * size for size, count in self._matrices.items() if size * setup.work_size < LARGEST_FROM_HEAP
         )
+        unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size)
         if setup.checkpointing:  # Tensors then get mappings of their own, unless quantizing has left room in the heap.
-            return _HEAP_WASTE * short_lived + _UNPACKED_WASTE * small * setup.size * (setup.quantization != "none")
+            unpacked = _FRUGAL_UNPACKED_WASTE * small * setup.size * (setup.quantization != "none")
         work = self.work
         is_ragged = setup.micro_batch_tokens < work.step_tokens < 0.95 * work.batch_size * work.longest_row
-        share = _RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE
-        return share * short_lived + _UNPACKED_WASTE * small * setup.unpacked_size
+        # The holes of either kind serve the other.
+        return max(unpacked, (_RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE) * short_lived)
 
     def _scratch_bytes(self, tokens: int, setup: Setup) -> float:
         """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""
