@@ -1,6 +1,6 @@
 """The peak memory of exporting an nf4 run of a synthetic 2 GiB Llama, each format in a fresh process.
 
-    python benchmarks/export_memory.py [--layers N]
+    python -m benchmarks.export_memory [--layers N]
 
 The merged export includes its check. Fails if an export adds over half of the model's size to the process.
 """

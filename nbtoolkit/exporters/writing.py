@@ -17,6 +17,7 @@ from nbtoolkit.exporters.gguf_vocabulary import Unsupported
 from nbtoolkit.exporters.source import Source, opened
 from nbtoolkit.files import PathLike, WriteError, staged
 from nbtoolkit.recipe import DTYPES
+from nbtoolkit.step.heap import tuned_heap
 from nbtoolkit.units import format_bytes
 
 FORMATS = ("adapter", "merged", "gguf")
@@ -50,7 +51,7 @@ def write_export(
     if base not in BASES:
         raise not_one_of("base", base, BASES)
     precision = _precision(format, precision)
-    with opened(given, progress, changes) as source, hardware.explained():
+    with opened(given, progress, changes) as source, hardware.explained(), tuned_heap(frugal=True):
         place = Path(os.path.realpath(target))  # A link is written through, so the export lands on the disk it names.
         try:
             require_free(place, source, is_folder=format != "gguf", overwrite=overwrite)

@@ -1,8 +1,9 @@
-"""Setting glibc's allocator for training on a CPU, for speed or for memory.
+"""Setting glibc's allocator for work on a CPU, for speed or for memory.
 
 By default it hands a micro-batch's activations back to the system after each backward pass, and the next forward pass
 pays a page fault for every page of them. Keeping them is faster. With checkpointing, though, small long-lived blocks
-pin the freed ones, and the heap grows as if nothing were checkpointed; there each tensor gets a mapping of its own.
+pin the freed ones, and the heap grows as if nothing were checkpointed; there, and in an export, each tensor gets a
+mapping of its own.
 """
 
 from __future__ import annotations
