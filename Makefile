@@ -5,7 +5,7 @@ FIRST_NOTEBOOK = notebooks/01_first_fine_tune.ipynb
 # Kernels and child processes must find this environment first.
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: setup demo lab test lint bench
+.PHONY: setup demo lab test lint bench llama-factory
 
 setup:
 	$(BOOTSTRAP)
@@ -30,3 +30,8 @@ lint: setup
 # make bench DATA=rows.jsonl ARGS="--device cuda:0"
 bench: setup
 	$(RUN) python -m benchmarks.training_speed $(DATA) $(ARGS)
+
+# The benchmark's other rival. It needs torchvision and torchaudio, so it has a torch of its own.
+llama-factory:
+	$(PYTHON) -m venv .venv-llama-factory
+	.venv-llama-factory/bin/pip install llamafactory==0.9.5 torch==2.9.1 torchvision==0.24.1 'torchaudio==2.9.*'

@@ -8,6 +8,7 @@ import tempfile
 import time
 from typing import Any
 
+import numpy as np
 import torch
 
 import nbtoolkit as nbt
@@ -29,6 +30,10 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 def ours(recipe: nbt.Recipe, data: nbt.Data) -> tuple[list[float], list[float]]:
     run = nbt.train(nbt.load(nbt.plan(recipe, data)), data, progress=None)
     return [step.seconds for step in run._history], run.losses
+
+
+def labelled(rows: Any) -> list[dict[str, list[int]]]:
+    return [{"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()} for ids, trained in rows]
 
 
 def plain_trl(
@@ -58,13 +63,6 @@ def plain_trl(
     lora = LoraConfig(
         r=recipe.lora_rank, lora_alpha=recipe.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    labelled = [
-        {
-            "input_ids": ids.tolist(),
-            "labels": [int(token) if wanted else -100 for token, wanted in zip(ids, trained, strict=True)],
-        }
-        for ids, trained in rows
-    ]
     shared = {
         "max_steps": recipe.max_steps,
         "learning_rate": recipe.learning_rate,
@@ -75,7 +73,7 @@ def plain_trl(
     trainer = SFTTrainer(
         get_peft_model(base, lora),
         args,
-        train_dataset=Dataset.from_list(labelled),
+        train_dataset=Dataset.from_list(labelled(rows)),
         processing_class=tokenizer,
         callbacks=[Clock()],
     )

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import nbtoolkit as nbt
-from benchmarks.speed_sides import TRL_SETTINGS, matmul_rate
+from benchmarks import llama_factory_side
+from benchmarks.speed_sides import TRL_SETTINGS, labelled, matmul_rate
 from nbtoolkit import markup
 from nbtoolkit.data import load_tokenizer, tokenize
 from nbtoolkit.hub import EXAMPLE
@@ -21,17 +22,15 @@ from nbtoolkit.units import format_bytes
 
 SIDES = ["nbtoolkit", *TRL_SETTINGS, "nbtoolkit:nf4", "trl-by-1:nf4"]
 LONGEST_ROW = 512
+LLAMA_FACTORY = Path(__file__).parents[1] / ".venv-llama-factory/bin/python"
 
 
 def run_side(side: str, folder: Path) -> dict[str, Any]:
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.speed_sides",
-        side,
-        str(folder / "recipe.toml"),
-        str(folder / "rows.jsonl"),
-    ]
+    command: list[str | Path]
+    if side in llama_factory_side.SETTINGS:
+        command = [LLAMA_FACTORY, "-m", "benchmarks.llama_factory_side", side, folder / "job.json"]
+    else:
+        command = [sys.executable, "-m", "benchmarks.speed_sides", side, folder / "recipe.toml", folder / "rows.jsonl"]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
     if result.returncode:
         sys.exit(f"{side} failed:\n{result.stderr[-3000:]}")
@@ -48,8 +47,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--warm-up", type=int, default=1, help="how many of the steps are not timed")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--sides", nargs="+", default=SIDES, help="a name, or NAME:QUANTIZATION")
+    installed = [*SIDES, *(llama_factory_side.SETTINGS if LLAMA_FACTORY.exists() else ())]
+    parser.add_argument("--sides", nargs="+", default=installed, help="a name, or NAME:QUANTIZATION")
     args = parser.parse_args()
+    if not LLAMA_FACTORY.exists():
+        print("LLaMA-Factory is left out. `make llama-factory` installs it, in about 7 GB.", file=sys.stderr)
 
     recipe = nbt.Recipe(
         args.model, device=args.device, dtype=args.dtype, max_steps=args.steps, shuffle=False, max_length=LONGEST_ROW
@@ -72,6 +74,7 @@ def main() -> None:
     results: dict[str, list[dict[str, Any]]] = {side: [] for side in args.sides}
     with tempfile.TemporaryDirectory() as scratch:
         recipe.replace(device=plan.device, dtype=plan.dtype).save(Path(scratch, "recipe.toml"))
+        Path(scratch, "job.json").write_text(json.dumps({"recipe": plan.to_dict(), "rows": labelled(rows)}))
         data.save(Path(scratch, "rows.jsonl"))
         for _ in range(args.rounds):
             for side in args.sides:
