@@ -148,6 +148,11 @@ class DevicePicker(_Picker):
         super().__init__(machine)
         self._build(value, run_trials=machine is None)
 
+    @property
+    def chosen(self) -> str:
+        """The id that `value` stands for, which is never "auto"."""
+        return hardware.choose_device(self.machine, self.value).value
+
     def _options(self) -> dict[str, str]:
         machine = self.machine
         best = machine.device(hardware.choose_device(machine, "auto").value)

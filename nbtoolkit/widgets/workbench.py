@@ -172,8 +172,7 @@ class Workbench(Panel):
     def _save(self) -> None:
         from nbtoolkit.exporters import write_export
 
-        path = write_export(self._trained(), self.path.value, self._export.activity, {}, format=self.format.value)
-        self._export.produce(ipywidgets.HTML(markup.notice("ok", f"Saved in {path}.")))
+        write_export(self._trained(), self.path.value, self._export.activity, {}, format=self.format.value)
 
     def _show_code(self) -> None:
         self._code.produce(ipywidgets.HTML(markup.code(self.code)))

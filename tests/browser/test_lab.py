@@ -95,7 +95,7 @@ def test_the_workbench_by_clicks_alone(notebook):
     page.keyboard.press("Enter")
     expect(bench).to_contain_text(re.compile(r"Tuned\s*white"))
     click("Export")
-    expect(bench).to_contain_text("Saved in")
+    expect(bench).to_contain_text("Wrote the adapter to")
     click("Show the code")
     expect(bench).to_contain_text("nbt.load_data('uploads/")
 
