@@ -44,6 +44,7 @@ _METADATA = {
     "lang",
 }
 _FIELD = re.compile(r"\{([^{}]+)\}")
+_MEANT_AS_FIELD = re.compile(r"[\w -]+(?:[.:!\[][^\s\"']+)?")  # Also str.format's {a.b}, {a[0]} and {a:>5}.
 _FIELD_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -106,14 +107,15 @@ def parse_template(argument: str, text: str, columns: Sequence[str], *, literal:
             parts += [column, ""]
         else:
             parts[-1] += match[0]
-            unknown += [match[1]] if re.fullmatch(r"[\w -]+", match[1]) else []
+            unknown += [match[1]] if _MEANT_AS_FIELD.fullmatch(match[1]) else []
     parts[-1] += text[position:]
-    if literal:
-        return Template(tuple(parts) if len(parts) > 1 else (text,))
+    if literal and len(parts) == 1:
+        return Template((text,))
     if unknown or len(parts) == 1:
         raise UnclearColumns(
             f"there is no column {shortened((unknown or [text])[0])!r} for {argument}=. "
-            f"The columns are {listed(columns)}. Give one of them, or a template that has some in braces.",
+            f"The columns are {listed(columns)}. Give one of them, or a template that has some in braces"
+            + ("; other braces are written {{ and }}." if unknown else "."),
             columns,
         )
     return Template(tuple(parts))

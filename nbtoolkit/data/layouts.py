@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtoolkit.data import columns as names
 from nbtoolkit.data.columns import Template, UnclearColumns
-from nbtoolkit.data.messages import Message, conversation, has_reasoning_field, is_conversation, structure
-from nbtoolkit.data.records import BadRecord, as_text, shortened
+from nbtoolkit.data.messages import (
+    Message,
+    conversation,
+    has_reasoning_field,
+    holds_conversation,
+    is_conversation,
+    may_be_list,
+    structure,
+)
+from nbtoolkit.data.records import BadRecord, as_text, shortened, to_json
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,15 @@ class Layout:
         if not self.prompt:
             return f"text from {str(self.response)!r}"
         prompt = " and ".join(map(repr, [str(self.prompt), *self.context]))
-        return f"prompts from {prompt}, answers from {str(self.response)!r}"
+        system = f", system prompts from {str(self.system)!r}" if self.system and not self.replaces_system else ""
+        return f"prompts from {prompt}, answers from {str(self.response)!r}{system}"
 
     def row(self, record: Mapping[str, Any]) -> dict[str, Any]:
         if self.conversation:
             messages = conversation(record.get(self.conversation))
         elif self.prompt and self.response:
             messages = self._exchange(record, self.prompt, self.response)
-        elif self.response and self.response.column and is_conversation(record.get(self.response.column)):
+        elif self.response and self.response.column and holds_conversation(record.get(self.response.column)):
             messages = conversation(record[self.response.column])
         else:
             return {"text": self.response.fill(record) if self.response else ""}
@@ -62,12 +71,14 @@ class Layout:
             if not isinstance(pair, list | tuple) or len(pair) != 2:
                 raise BadRecord(f"{self.history!r} must be a list of [prompt, answer] pairs")
             messages += [{"role": "user", "content": as_text(pair[0])}, _answer(as_text(pair[1]))]
-        if prompt.column and is_conversation(record.get(prompt.column)):
+        is_answer_list = is_conversation  # After a plain prompt, an answer that spells messages is the text typed.
+        if prompt.column and holds_conversation(record.get(prompt.column)):
+            is_answer_list = holds_conversation
             messages += conversation(record[prompt.column])
         else:
             extras = [text for column in self.context if (text := as_text(record.get(column))).strip()]
             messages.append({"role": "user", "content": "\n\n".join(filter(None, [prompt.fill(record), *extras]))})
-        if response.column and is_conversation(record.get(response.column)):
+        if response.column and is_answer_list(record.get(response.column)):
             answer = conversation(record[response.column])
             # Preference sets repeat the prompt at the start of the chosen conversation.
             return messages + answer if answer[0]["role"] == "assistant" else answer
@@ -81,7 +92,7 @@ def _answer(text: str) -> Message:
 
 
 def _optional_list(record: Mapping[str, Any], column: str | None) -> list[Any]:
-    if column is None or not as_text(record.get(column)).strip():
+    if column is None or not may_be_list(record.get(column)):
         return []
     value = structure(record[column], repr(column))
     if not isinstance(value, list | tuple):
@@ -96,6 +107,8 @@ class Request:
     prompt: str | None = None
     response: str | None = None
     system: str | None = None
+    plain: frozenset[str] = frozenset()
+    """Columns that are named like a conversation, and are known to hold something else."""
 
     def is_header(self, columns: Iterable[str]) -> bool:
         try:
@@ -118,7 +131,7 @@ class Request:
         if self.prompt == "" and response:
             return Layout(response=response, **shared)
         if not prompt and not response:
-            if column := first(names.CONVERSATIONS):
+            if (column := first(names.CONVERSATIONS)) and column not in self.plain:
                 return Layout(conversation=column, **shared)
             if column := names.guess_text(columns):
                 return Layout(response=Template.of_column(column))
@@ -138,17 +151,23 @@ class Request:
 
 def _unclear(columns: Sequence[str], prompt: Template | None, response: Template | None) -> UnclearColumns:
     found = f"it is not clear what to train on. The columns are {names.listed(columns)}."
+    if any(name.endswith(("?", ".", "!")) for name in columns):
+        found += " If those are the first example, add a row of column names above it."
     unused = [name for name in columns if name not in (str(prompt), str(response))]
     spare = iter(sorted(unused, key=lambda name: names.normal(name) in ("id", "index", "column_1")))
     if len(columns) < 2:
-        call = f'prompt="", response="{shortened(next(iter(columns), "text"))}"'
+        call = f'prompt="", response={_quoted(next(iter(columns), "text"))}'
         return UnclearColumns(f"{found} To train on plain text, write load_data(..., {call}).", columns)
-    ask, answer = (shortened(str(part or next(spare, "..."))) for part in (prompt, response))
+    ask, answer = (_quoted(str(part or next(spare, "..."))) for part in (prompt, response))
     return UnclearColumns(
-        f'{found} Name the two to use, as in load_data(..., prompt="{ask}", response="{answer}"), or with --prompt '
+        f"{found} Name the two to use, as in load_data(..., prompt={ask}, response={answer}), or with --prompt "
         'and --response on the command line. prompt="" trains on the response column as plain text.',
         columns,
     )
+
+
+def _quoted(name: str) -> str:
+    return to_json(shortened(name, width=200))
 
 
 class Converter:
@@ -156,13 +175,30 @@ class Converter:
 
     def __init__(self, request: Request, first: Iterable[object], note: Callable[[str], None]) -> None:
         self._note = note
-        self._request = request
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         values = list(first)
         named = [value for value in values if not isinstance(value, str | BadRecord)]
-        shapes = Counter(tuple(record) for record in map(_as_mapping, named or values) if record)
+        records = [record for record in map(_as_mapping, named or values) if record]
+        shapes = Counter(map(tuple, records))
         self.columns = list(dict.fromkeys(str(key) for shape in shapes for key in shape))
+        self._request = replace(request, plain=frozenset(name for name in self.columns if _is_plain(name, records)))
         self.usual = self._usual_layout([[str(key) for key in shape] for shape, _ in shapes.most_common()])
+        if self.usual:
+            self._note_surprises(self.usual, records)
+
+    def _note_surprises(self, layout: Layout, records: list[Mapping[str, Any]]) -> None:
+        if not (layout.prompt and layout.response):
+            return
+        prompt, answer = layout.prompt.column, layout.response.column
+        used = {*layout.context, *layout.response.columns, *(layout.system.columns if layout.system else ()), prompt}
+        for name in self.columns if prompt else ():
+            if names.normal(name) in names.CONTEXTS and name not in used and _cells(name, records):
+                both = _quoted(f"{{{prompt}}}\n\n{{{name}}}")
+                self._note(f"The column {name!r} is not part of the prompts; prompt={both} includes it.")
+        if answer and not self._request.response:
+            cells = (cell for cell in _cells(answer, records) if not isinstance(cell, str | bytes))
+            if any(may_be_list(cell) and not is_conversation(cell) for cell in cells):
+                self._note(f"Answers in {answer!r} are lists or objects, and are trained as JSON text.")
 
     def _usual_layout(self, shapes: list[list[str]]) -> Layout | None:
         if not shapes:
@@ -220,7 +256,19 @@ class Converter:
 
 
 def _is_filled(value: object) -> bool:
-    return isinstance(value, list | tuple) or bool(as_text(value).strip())
+    if isinstance(value, str | bytes):
+        return bool(value.strip())
+    return isinstance(value, Collection) or bool(as_text(value))
+
+
+def _cells(column: str, records: list[Mapping[str, Any]]) -> list[Any]:
+    """The column's filled cells."""
+    return [record[column] for record in records if _is_filled(record.get(column))]
+
+
+def _is_plain(column: str, records: list[Mapping[str, Any]]) -> bool:
+    cells = _cells(column, records) if names.normal(column) in names.CONVERSATIONS else []
+    return bool(cells) and not any(map(may_be_list, cells))
 
 
 def _as_mapping(value: object) -> Mapping[str, Any] | None:

@@ -51,6 +51,11 @@ def load_data(
     request = Request(prompt, response, system)
     if isinstance(source, Data) and request == Request():
         return source
+    if isinstance(source, list | tuple) and source and isinstance(source[0], Data):
+        raise ToolkitError(
+            "This is several Data, as split returns. Take one, as in train, test = data.split(), or join their rows "
+            "with load_data([*first, *second])."
+        )
     reading = Reading(request.is_header)
     name, parts = open_source(source, reading)
     layouts: list[str] = []
@@ -102,8 +107,6 @@ def _broken(place: str, cause: BadRecord) -> ToolkitError:
 
 
 def _line(converter: Converter, value: object) -> bytes:
-    if isinstance(value, BadRecord):
-        raise value
     check_nesting(value)
     try:
         line = to_json(converter.row(value))

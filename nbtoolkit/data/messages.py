@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
+
+import numpy as np
 
 from nbtoolkit.data.records import BadRecord, as_text, check_nesting, shortened
 
@@ -22,17 +25,39 @@ _ROLES = {
     "function_call": "function_call",
     "pretraining": "pretraining",
 }
+_OPENS_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s++\{""")
 
 
 def is_message(value: object) -> bool:
     if not isinstance(value, Mapping):
         return False
-    keys = {str(key).strip().lower() for key in value}
-    return not keys.isdisjoint(_ROLE_KEYS) and not keys.isdisjoint((*_CONTENT_KEYS, "tool_calls"))
+    fields = {str(key).strip().lower(): cell for key, cell in value.items()}
+    if fields.keys() in ({"role", "content"}, {"from", "value"}):
+        return True
+    # An e-mail also has "from" and "text".
+    has_role = any(str(fields[key]).strip().lower() in _ROLES for key in _ROLE_KEYS if key in fields)
+    return has_role and not fields.keys().isdisjoint((*_CONTENT_KEYS, "tool_calls"))
 
 
-def is_conversation(value: object) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and is_message(value[0])
+def is_conversation(cell: Any) -> bool:
+    is_list = isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1)
+    return is_list and len(cell) > 0 and is_message(cell[0])
+
+
+def holds_conversation(cell: object) -> bool:
+    """Whether a cell is a list of messages, or spells one as a table's cell must."""
+    if not isinstance(cell, str):
+        return is_conversation(cell)
+    try:
+        return _OPENS_OBJECTS.match(cell) is not None and is_conversation(structure(cell, "the cell"))
+    except BadRecord:
+        return False
+
+
+def may_be_list(cell: object) -> bool:
+    """False for the ordinary text or number of a column that merely has a name such as "history"."""
+    return cell.lstrip().startswith(("[", "{")) if isinstance(cell, str) else isinstance(cell, Collection)
 
 
 def has_reasoning_field(turns: object) -> bool:
@@ -45,7 +70,7 @@ def structure(value: Any, what: str) -> Any:
     """A list or object, also from a table's cell that spells it as JSON or as pandas prints it."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _as_printed):
         try:
             parsed = parse(value)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -53,6 +78,11 @@ def structure(value: Any, what: str) -> Any:
         check_nesting(parsed)
         return parsed
     raise BadRecord(f"{what} must be JSON, but is the text {shortened(value)!r}")
+
+
+def _as_printed(text: str) -> Any:
+    """NumPy prints no commas between an array's items."""
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", text))
 
 
 def conversation(value: Any) -> list[Message]:

@@ -13,6 +13,7 @@ from nbtoolkit.errors import ToolkitError
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters"
+_MISSING_IN_PANDAS = ("NAType", "NaTType")
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
 
 
@@ -58,7 +59,7 @@ def as_text(value: Any) -> str:
         return value
     if isinstance(value, TypedNumber):
         return value.spelling
-    if value is None or (isinstance(value, float) and value != value):
+    if value is None or (isinstance(value, float) and value != value) or type(value).__name__ in _MISSING_IN_PANDAS:
         return ""
     if isinstance(value, bool | Mapping | list | tuple):
         return to_json(value)
@@ -81,14 +82,21 @@ def _simplified(value: Any) -> Any:
 to_json = json.JSONEncoder(ensure_ascii=False, default=_simplified).encode
 
 
+_CONTAINERS = (dict, list, tuple, BadRecord)
+
+
 def check_nesting(value: object) -> None:
-    """Refuse a structure that is too deep, or that contains itself."""
+    """Refuse a structure that is too deep, that contains itself, or in which a reader has left a `BadRecord`."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
+        containers = {id(item): item for item in level if isinstance(item, _CONTAINERS)}
         if not containers:
             return
-        level = [child for item in containers.values() for child in (item.values() if isinstance(item, dict) else item)]
+        level = []
+        for item in containers.values():
+            if isinstance(item, BadRecord):
+                raise item
+            level += item.values() if isinstance(item, dict) else item
     raise BadRecord(TOO_DEEP)
 
 

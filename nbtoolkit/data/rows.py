@@ -63,6 +63,11 @@ class Data:
     def __getitem__(self, index: int | slice) -> dict[str, Any] | Data:
         if isinstance(index, slice):
             return self._take(np.arange(len(self))[index])
+        if not hasattr(index, "__index__"):
+            raise ToolkitError(
+                f"Data takes a row's number or a slice, not {shortened(repr(index))}. It has rows and no columns: "
+                'for instance, [row["messages"] for row in data].'
+            )
         return dict(json.loads(self._lines[operator.index(index)].as_py()))
 
     def __eq__(self, other: object) -> bool:
@@ -85,8 +90,8 @@ class Data:
         found = None
         for row in self:
             if "messages" in row:
-                first = row["messages"][0]
-                if first["role"] != "system" or found not in (None, first["content"]):
+                first = row["messages"][0] if row["messages"] else {}
+                if first.get("role") != "system" or found not in (None, first["content"]):
                     return None
                 found = first["content"]
         return found

@@ -40,10 +40,7 @@ class ChatTemplate:
         if not self._prints(exchange, 2):
             self._takes_parts = True  # Templates of models that also see images may read only lists of parts.
             if not self._prints(exchange, 2):
-                raise ToolkitError(
-                    f"The chat template of {tokenizer.name_or_path} fails on a plain question and answer, or leaves "
-                    "one out. Correct the model's chat_template.jinja, or delete it to get a simple template."
-                )
+                raise self._unusable(exchange)
         self.takes_system = self._prints([say("system", _PROBE), question, answer], 1)
         function = {"name": _PROBE, "arguments": {"x": "y"}}
         call = {**say("assistant", ""), "tool_calls": [{"id": "a" * 9, "type": "function", "function": function}]}
@@ -53,8 +50,26 @@ class ChatTemplate:
     def _source(self, tools: Tools) -> str:
         if not self._tokenizer.chat_template:
             return fallback_template(self._tokenizer)
-        source = self._tokenizer.get_chat_template(tools=tools)
+        try:
+            source = self._tokenizer.get_chat_template(tools=tools)
+        except ValueError:
+            names = ", ".join(self._tokenizer.chat_template)
+            raise ToolkitError(
+                f"{self._tokenizer.name_or_path} has named chat templates ({names}) and no default one. Save the one "
+                "to use as chat_template.jinja in the model's folder."
+            ) from None
         return _CLOCK.sub(lambda match: f"({match[1]}{_TODAY.strftime(match[2])}{match[1]})", source)
+
+    def _unusable(self, exchange: list[Message]) -> ToolkitError:
+        self._takes_parts, cause = False, "it changes or leaves out their text"
+        try:
+            self.render(exchange, None)
+        except Refused as refusal:
+            cause = str(refusal)
+        return ToolkitError(
+            f"The chat template of {self._tokenizer.name_or_path} fails on a plain question and answer ({cause}). "
+            "Correct the model's chat_template.jinja, or delete it to get a simple template."
+        )
 
     def _prints(self, messages: list[Message], count: int) -> bool:
         try:

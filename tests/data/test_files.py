@@ -1,5 +1,6 @@
 import csv
 import datetime
+import gzip
 import json
 import zipfile
 
@@ -33,6 +34,22 @@ AS_SAVED = {
     "index column": ("d.csv", table([{"": i, **record} for i, record in enumerate(RECORDS)])),
     "empty last column": ("d.csv", table([{**record, "": ""} for record in RECORDS])),
     "repeated header": ("d.csv", table(RECORDS[:2]) + table(RECORDS[2:])),
+    "joined files": (
+        "d.csv",
+        table(RECORDS[:2]) + '\ufeff"Question","Answer"\r\n' + table(RECORDS[2:]).partition("\n")[2],
+    ),
+    "two marks": ("d.csv", "\ufeff" + table(RECORDS, quoting=csv.QUOTE_ALL), "utf-8-sig"),
+    "padded": ("d.csv", CSV + "\0\0\0"),
+    "title like a header": ("d.csv", f"Questions, answers\n\n{CSV}"),
+    "title like a header with another separator": ("d.csv", f"Questions, answers\n\n{SEMICOLONS}"),
+    "unpacked by the browser": ("d.csv.gz", CSV),
+    "packed without the ending": ("d.csv", gzip.compress(CSV.encode())),
+    "dumped twice": ("d.jsonl", json_lines(map(json.dumps, RECORDS))),
+    "e-mails": ("d.json", json.dumps([{"from": "ann", "text": text, "label": label} for text, label in PAIRS])),
+    "message lists in two cells": (
+        "d.csv",
+        table([{"prompt": repr(row["messages"][:1]), "completion": repr(row["messages"][1:])} for row in chats(PAIRS)]),
+    ),
     "json lines with commas": ("d.jsonl", LINES.replace("}\n", "},\r\n\r\n"), "utf-8-sig"),
     "csv from a chat": ("d.csv", f"```csv\n{CSV}```\n"),
     "json from a chat": ("d.json", f"```json\n// Four rows\n{json.dumps(RECORDS, indent=2)}\n```\n"),
@@ -62,6 +79,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(variant):
     [
         ("cp1252", "Der Preis für Größe M ist 5 €, señor"),
         ("cp1252", "ÄÖÜ äöüß"),
+        ("cp1252", "5 m³ for ¥500, or ¾ of it"),
         ("cp1250", "Zażółć gęślą jaźń"),
         ("cp1250", "Příliš žluťoučký kůň"),
         ("cp1251", "Где моя карта? Она до сих пор не пришла"),
@@ -71,6 +89,15 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(variant):
 def test_a_code_page_is_recognised_and_named(encoding, text):
     data = load_data(write("d.csv", table([{"question": text, "answer": "ok"}]), encoding))
     assert list(data) == chats([(text, "ok")]) and f"read as {encoding}" in repr(data)
+
+
+def test_a_code_page_is_recognised_by_a_files_last_byte():
+    assert list(load_data(write("d.csv", "prompt,response\na,café", "cp1252"))) == chats([("a", "café")])
+
+
+def test_a_title_is_not_taken_for_unknown_columns():
+    with pytest.raises(ToolkitError, match="The columns are 'body', 'team', 'id'"):
+        load_data(write("d.csv", "Tickets, March\n\nbody,team,id\na,b,1\nc,d,2\n"))
 
 
 def test_hand_typed_csv():
@@ -91,6 +118,13 @@ BROKEN = {
     "first json": ("d.jsonl", f'{{"prompt": oops}}\n{GOOD}\n{GOOD}\n', 1, "not valid JSON"),
     "array item": ("d.json", f'[\n {GOOD},\n {{"prompt": oops}},\n {GOOD}\n]', 3, "not valid JSON"),
     "cut array": ("d.json", f"[\n {GOOD},\n {GOOD}", 3, "ends before its closing"),
+    "repeated key": ("d.jsonl", f'{GOOD}\n{GOOD[:-1]}, "prompt": "c"}}\n{GOOD}', 2, "'prompt' is repeated"),
+    "joined messages": (
+        "d.jsonl",
+        f'{GOOD}\n{{"messages": [{{"role": "user", "role": "ai"}}]}}\n{GOOD}',
+        2,
+        "repeated",
+    ),
     "number": ("d.jsonl", f"{GOOD}\n7\n{GOOD}", 2, "must be an object"),
     "bare text": ("d.jsonl", f'{GOOD}\n"oops"\n{GOOD}', 2, "must be an object"),
     "fields": ("d.jsonl", f'{GOOD}\n{{"x": 1}}\n{GOOD}', 2, "do not say what to train on"),
@@ -129,7 +163,7 @@ def test_a_broken_line_is_named_or_skipped_and_listed(case):
         ("d.xlsx", "not a workbook", "cannot be read as a spreadsheet"),
         ("d.xlsx", b"PK\x03\x04cut short", "cannot be read as a spreadsheet"),
         ("d.parquet", "PAR1", "cannot be read as Parquet"),
-        ("d.csv.gz", "plain", "Cannot read d.csv.gz"),
+        ("d.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "Cannot read d.csv.gz"),
         ("d.yaml", "a: b\n  c: d", "line 2: not valid YAML"),
         ("d.yaml", "[" * 70 + "]" * 70, "nested deeper"),
         ("d.yaml", "[" * 100_000, "nest"),
@@ -185,7 +219,7 @@ def test_a_workbook_that_would_fill_the_memory_is_refused(monkeypatch):
 
 
 def test_instructlab_seed_examples():
-    skill = "seed_examples:\n  - question: |\n      Sure?\n    answer: no\n  - question: 007\n    answer: 1.50\n"
+    skill = "seed_examples:\n  - Question: |\n      Sure?\n    answer: no\n  - question: 007\n    answer: 1.50\n"
     assert list(load_data(write("qna.yaml", skill))) == chats([("Sure?", "no"), ("007", "1.50")])
     knowledge = "seed_examples:\n- context: Owls hoot.\n  questions_and_answers:\n  - {question: Who?, answer: Owls}\n"
     assert list(load_data(write("qna.yaml", knowledge.replace("Who?", '"Who?"')))) == chats(
@@ -213,3 +247,22 @@ def test_a_folder_is_read_in_order_without_its_test_data_and_clutter():
         write(f"set/{name}", CSV)
     data = load_data("set")
     assert list(data) == chats(PAIRS) and "'photo.png', 'test.csv'" in repr(data)
+
+
+def test_a_folder_hides_no_table_and_names_text_files_beside_tables():
+    write("set/notice.csv", CSV)
+    write("set/requirements.txt", "numpy")
+    data = load_data("set")
+    assert list(data) == [*chats(PAIRS), {"text": "numpy"}] and "trained on too: 'requirements.txt'" in repr(data)
+
+
+def test_a_list_of_paths_is_not_a_list_of_texts():
+    write("set/d.csv", CSV)
+    write("my file.csv", CSV)
+    assert list(load_data(["my file.csv", "set"])) == chats(PAIRS * 2)
+    assert list(load_data(["Open my file.csv"])) == [{"text": "Open my file.csv"}]
+
+
+def test_a_broken_first_record_does_not_hide_its_wrapper():
+    data = load_data(write("d.json", f'{{"data": [null, {{"a": 1, "a": 2}}, {GOOD}]}}'), on_error="skip")
+    assert (len(data), len(data.skipped)) == (1, 2)

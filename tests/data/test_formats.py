@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 
 import pytest
 
@@ -25,6 +26,8 @@ PAIR = chat("a", "b")["messages"]
         ({"system": "s", "conversations": PAIR}, dialogue("a", "b", system="s")),
         ({"messages": [{"role": "Developer", "content": "s", "x": 1}, *PAIR]}, dialogue("a", "b", system="s")),
         ({"messages": [{"role": "system", "content": "s"}, {"role": "pretraining", "content": "t"}]}, {"text": "t"}),
+        ({"question": "a", "answer": "b", "tools": "hammer", "history": "none", "conversation": 7}, chat("a", "b")),
+        ({"question": "a", "answer": json.dumps(PAIR)}, chat("a", json.dumps(PAIR))),
         ({"text": "t", "id": 1, "url": "u"}, {"text": "t"}),
     ],
 )
@@ -48,6 +51,16 @@ def test_what_cannot_be_trained_on_is_not_dropped_silently():
     with pytest.raises(ToolkitError, match=r"row 0: message 1 has a part of type 'image_url'"):
         load_data([chat([{"type": "image_url", "image_url": {"url": "x"}}], "b")])
     assert "reasoning fields" in repr(load_data([{"messages": [PAIR[0], {**PAIR[1], "reasoning_content": "hm"}]}]))
+
+
+def test_a_dropped_input_and_a_structured_answer_are_named():
+    alpaca = [{"instruction": "a", "input": "x", "output": "b"}]
+    (warning,) = load_data(alpaca, prompt="instruction").origin.notes
+    assert list(eval(f"load_data({alpaca}, {warning.partition('; ')[2].removesuffix(' includes it.')})")) == list(
+        load_data(alpaca)
+    )
+    assert not load_data(alpaca).origin.notes
+    assert "as JSON text" in repr(load_data([{"question": "a", "answers": {"text": ["b"]}}]))
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -91,14 +104,15 @@ def test_a_system_prompt_replaces_the_rows_own():
     data = load_data([dialogue("a", "b", system="old"), chat("c", "d")])
     assert data.system is None and data[:1].system == "old" and load_data(data) is data
     assert load_data(data, system="new").system == "new"
+    assert load_data([{"messages": [{"role": "system", "content": "s"}]}], system="").system is None
 
 
 @pytest.mark.parametrize(
-    "header", ["english,french", "text,french", "prompt,question,answer", "prompt,answer,response"]
+    "header", ["english,french", "text,french", "prompt,question,answer", "prompt,answer,response", 'size 5",a\\b']
 )
 def test_unclear_columns_are_listed_with_a_call_that_works(header):
     write("d.csv", f"{header}\n{header.upper().replace(',', '!,')}!\n")
-    with pytest.raises(ToolkitError, match=", ".join(map(repr, header.split(",")))) as caught:
+    with pytest.raises(ToolkitError, match=re.escape(", ".join(map(repr, header.split(","))))) as caught:
         load_data("d.csv")
     call = str(caught.value).partition("as in ")[2].partition(", or with")[0]
     assert len(eval(call)) == 1
@@ -109,6 +123,8 @@ def test_unclear_columns_are_listed_with_a_call_that_works(header):
     [
         ({"prompt": "qestion"}, "no column 'qestion' for prompt=. The columns are 'question', 'answer'"),
         ({"response": "{answer} {typo}"}, "no column 'typo' for response="),
+        ({"prompt": "{question} {answer.text}"}, "no column 'answer.text' for prompt="),
+        ({"system": "{question} {typo}"}, "no column 'typo' for system="),
         ({"prompt": 0}, "must be text"),
         ({"on_error": "ignore"}, "Choose from: raise, skip"),
     ],
@@ -134,6 +150,14 @@ def test_split_shuffle_and_slices():
     assert test == data.split(test_size=6, seed=1)[1] != data.split(test_size=6, seed=2)[1]
     assert list(data.shuffle()) != rows and sorted(data.shuffle(), key=rows.index) == rows
     assert count_overlap(data[:10], data[7:]) == 3 and pickle.loads(pickle.dumps(data)) == data
+
+
+def test_habits_from_datasets_get_advice():
+    data = load_data(colour_rows())
+    with pytest.raises(ToolkitError, match="no columns"):
+        data["messages"]
+    with pytest.raises(ToolkitError, match="train, test = "):
+        load_data(data.split())
 
 
 @pytest.mark.parametrize("test_size", [0, 24, 1.0, -0.1, "half", True])

@@ -182,9 +182,17 @@ def test_a_tokenizer_written_in_python():
     assert tokenized[0].input_ids.tolist().count(tokenizer.eos_token_id) == 1
 
 
-def test_a_broken_template_is_one_error():
-    with pytest.raises(ToolkitError, match="fails on a plain question and answer"):
-        ChatFormat(tiny.build_tokenizer("{% for %}"))
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for %}", r"fails on a plain question and answer \(Expected an expression"),
+        ("Hello", "leaves out their text"),
+        ({"rag": tiny.CHATML}, r"\(rag\) and no default"),
+    ],
+)
+def test_a_broken_template_is_one_error(template, message):
+    with pytest.raises(ToolkitError, match=message):
+        ChatFormat(tiny.build_tokenizer(template))
 
 
 def test_padding_left_on_the_tokenizer_has_no_effect():

@@ -14,6 +14,18 @@ def test_a_dataframe_keeps_whole_numbers_and_missing_answers():
     assert list(load_data(pandas.DataFrame([["a", "b"]]), prompt="0", response="1")) == [chat("a", "b")]
 
 
+def test_what_pandas_does_to_a_table_is_undone():
+    frame = pandas.DataFrame({"question": ["a", "b"], "answer": [7, None]})
+    assert list(load_data(frame.set_index("question"))) == chats([("a", "7"), ("b", "")])
+    assert list(load_data([{"q": "a", "a": gap} for gap in (pandas.NA, pandas.NaT)])) == chats([("a", "")] * 2)
+    row = chat("it's } {", "b" * 80)
+    turns = row["messages"]
+    pandas.DataFrame([{**row, "prompt": turns[:1], "completion": turns[1:]}]).to_parquet("d.parquet")
+    arrays = pandas.read_parquet("d.parquet")
+    arrays.to_csv("d.csv")
+    assert list(load_data(arrays.drop(columns="messages"))) == list(load_data("d.csv")) == [row]
+
+
 def test_a_table_can_mix_conversations_and_text():
     rows = [chat("a", "b"), {"text": "t"}]
     assert list(load_data(pandas.DataFrame(rows))) == rows

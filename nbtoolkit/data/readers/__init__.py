@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def open_source(source: Any, reading: Reading) -> tuple[str, Iterator[Part]]:
     elif isinstance(source, Mapping):
         name, records = "the dictionary", document_records(source, "the dictionary", reading)
     elif isinstance(source, Iterable) and not isinstance(source, bytes | bytearray) and not hasattr(source, "read"):
-        if isinstance(source, list | tuple) and source and all(map(_is_data_file, source)):
+        if isinstance(source, list | tuple) and source and _are_paths(source):
             return ", ".join(map(str, source)), (part for path in source for part in _open_name(path, reading)[1])
         name, records = "the list", numbered(source, "the list")
     else:
@@ -43,9 +43,16 @@ def open_source(source: Any, reading: Reading) -> tuple[str, Iterator[Part]]:
     return name, iter([(name, records)])
 
 
-def _is_data_file(item: object) -> bool:
-    return isinstance(item, os.PathLike) or (
-        isinstance(item, str) and re.fullmatch(r"\S+", item) is not None and has_reader(Path(item))
+def _are_paths(items: Sequence[object]) -> bool:
+    """A list of strings may also be plain texts, and a sentence may end in a file's name."""
+    if not all(
+        isinstance(item, os.PathLike) or (isinstance(item, str) and (has_reader(Path(item)) or os.path.isdir(item)))
+        for item in items
+    ):
+        return False
+    return any(
+        not isinstance(item, str) or len(item.split()) == 1 or os.path.exists(os.path.expanduser(item))
+        for item in items
     )
 
 

@@ -40,6 +40,12 @@ def read_frame(frame: Any, name: str) -> Iterator[Record]:
         raise ToolkitError(
             f"The DataFrame's columns repeat a name: {listed(list(map(str, frame.columns)))}. Rename one."
         )
+    if named := [name for name in dict.fromkeys(frame.index.names) if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(named)
+    for name, column in frame.items():
+        # pandas turns whole numbers into floats as soon as one is missing, and 7 is not to be trained as 7.0.
+        if column.dtype == float and column.hasnans and ((known := column.dropna()) % 1 == 0).all():
+            frame = frame.astype({name: "Int64"}) if (known.abs() < 2**53).all() else frame
     parts = (frame.iloc[start : start + BATCH_ROWS].astype(object) for start in range(0, len(frame), BATCH_ROWS))
     return numbered((row for part in parts for row in part.where(part.notna(), None).to_dict("records")), name)
 

@@ -32,11 +32,16 @@ _ALPHABETS = {
     "cp850": ["àâçéèêëîïôùûü", "äöüßé", "áéíñóúü"],
 }
 _PUNCTUATION = "\u2018\u2019“”„«»\u2013—…€£°•·©®™§\xa0"
+# These are letters in other code pages, so they count as signs only outside a word or after a unit.
+_SIGN = re.compile(r"(?<![^\s!-@])(?:[¥¢¼½¾±×÷]|(?:[ckm]?m|ft|[nxy])?[¹²³])(?![^\s!-@])")  # noqa: RUF001
 _OTHER_SCRIPTS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    return io.BufferedReader(gzip.GzipFile(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+    """Content outranks the name: browsers unpack a download and keep its .gz."""
+    with path.open("rb") as file:
+        is_packed = file.read(3) == b"\x1f\x8b\x08"
+    return io.BufferedReader(gzip.GzipFile(path)) if is_packed else path.open("rb")
 
 
 def open_text(path: Path, reading: Reading) -> IO[str]:
@@ -75,14 +80,15 @@ def _encoding(path: Path, reading: Reading) -> str:
         valid, invalid, sample = 0, 0, b""
         decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         while block:
-            text = decoder.decode(block)
+            following = file.read(_BLOCK)
+            text = decoder.decode(block, final=not following)
             if not text.isascii():
                 wrong = len(text) - len(text.encode("utf-8", "ignore").decode())
                 invalid += wrong
                 valid += len(text) - len(text.encode("ascii", "ignore")) - wrong
                 if wrong and len(sample) < _SAMPLE_BYTES:
                     sample += b" ".join([word for word in block.split() if not word.isascii()][:2000]) + b" "
-            block = file.read(_BLOCK)
+            block = following
     if valid >= invalid:  # Stray bytes in UTF-8 are reported with their line.
         return "utf-8"
     encoding = _code_page(sample)
@@ -107,6 +113,7 @@ def _code_page(sample: bytes) -> str:
 
 def _fit(text: str, alphabets: list[str]) -> float:
     """The share of the non-ASCII characters that one language explains. Capitals and quotes inside words do not."""
+    text = _SIGN.sub("°", text)
     foreign = re.findall(r"[^\x00-\x7f]", text)
     misplaced = sum(letter.isupper() for letter in re.findall(r"(?<=[a-z])[^\x00-\x7f]", text))
     misplaced += len(re.findall(r"(?<=[a-z])[“”„«»](?=[a-z])", text))

@@ -23,6 +23,8 @@ def read_delimited(path: Path, reading: Reading) -> Iterator[Record]:
     with open_text(path, reading) as file:
         remaining = lines(file)
         head = list(itertools.islice(remaining, _LINES_INSPECTED))
+        if head and head[0]:
+            head[0] = head[0].lstrip("\ufeff")  # A program that overlooked the first byte-order mark adds a second.
         separators = "\t,;|" if ".tsv" in path.name.lower() else _SEPARATORS
         if head and _FENCE.fullmatch(head[0] or ""):  # Copied from a chat, code fence and all.
             *head, last = ["\n", *head[1:], *remaining]

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtoolkit.data.columns import listed, normal
 from nbtoolkit.data.messages import is_conversation
-from nbtoolkit.data.records import Reading, Record
+from nbtoolkit.data.records import BadRecord, Reading, Record
 from nbtoolkit.errors import ToolkitError
 
 _WRAPPERS = ("train", "data", "records", "rows", "examples", "items")
@@ -30,7 +30,8 @@ def unwrap(document: Any, name: str, reading: Reading, *, depth: int = 0) -> lis
     if any(map(is_conversation, values)):
         return None
     if isinstance(document.get("columns"), list) and _is_list_of(document.get("data"), list):  # pandas' "split" form
-        return [dict(zip(map(str, document["columns"]), row, strict=False)) for row in document["data"]]
+        names = list(map(str, document["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in document["data"]]
     lists = {str(key): value for key, value in document.items() if _is_list_of(value, (Mapping, list))}
     if reading.is_header(map(str, document)) and not any(_holds_records(value, reading) for value in lists.values()):
         return _from_columns(document)
@@ -43,11 +44,17 @@ def unwrap(document: Any, name: str, reading: Reading, *, depth: int = 0) -> lis
 
 
 def _is_list_of(value: object, kind: type | tuple[type, ...]) -> bool:
-    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], kind)
+    return isinstance(value, list) and isinstance(_first(value), kind)
+
+
+def _first(items: list[Any]) -> Any:
+    """The item that shows what a list holds."""
+    return next((item for item in items if not isinstance(item, BadRecord | None)), None)
 
 
 def _holds_records(items: list[Any], reading: Reading) -> bool:
-    return is_conversation(items[0]) or (isinstance(items[0], Mapping) and reading.is_header(map(str, items[0])))
+    first = _first(items)
+    return is_conversation(first) or (isinstance(first, Mapping) and reading.is_header(map(str, first)))
 
 
 def _choose(lists: dict[str, list[Any]], name: str, reading: Reading) -> list[Any]:

@@ -32,7 +32,9 @@ READERS: dict[str, Reader] = {
     ".md": read_markdown,
 }
 _ACCEPTED = f"The kinds of file that can be read are {', '.join(READERS)}."
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|notice|attribution|changelog|dataset_infos?)(\.|$)", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|attribution|changelog)(\.(.*\.)?(md|txt|rst))?$|dataset_infos?\.json$", re.IGNORECASE
+)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
@@ -90,6 +92,9 @@ def read_folder(folder: Path, reading: Reading) -> Iterator[Part]:
         raise ToolkitError(f"There is no data file in the folder {folder}. {_ACCEPTED}")
     if passed_over := sorted(map(str, set(found) - set(files))):
         reading.note(f"Not read from {folder}, being test data or another kind of file: {listed(passed_over)}.")
+    texts = [str(file) for file in files if _ending(file) == ".txt"]
+    if texts and any(_ending(file) not in (".txt", ".md") for file in files):
+        reading.note(f"The text files in {folder} are trained on too: {listed(texts)}. Move out any that is not data.")
     return ((str(folder / file), read_file(folder / file, reading)) for file in files)
 
 

@@ -12,10 +12,21 @@ from typing import Any
 from nbtoolkit.data.messages import is_conversation, is_message
 from nbtoolkit.data.readers.decoding import lines, open_text
 from nbtoolkit.data.readers.documents import document_records, unwrap
-from nbtoolkit.data.records import TOO_DEEP, TOO_LARGE, BadRecord, Reading, Record, TypedNumber
+from nbtoolkit.data.records import TOO_DEEP, TOO_LARGE, BadRecord, Reading, Record, TypedNumber, shortened
 from nbtoolkit.errors import ToolkitError
 
-_DECODER = json.JSONDecoder(parse_float=TypedNumber, strict=False)
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | BadRecord:
+    """A lost brace joins two records or messages, and the first would vanish."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] is not value and fields[key] != value:
+                return BadRecord(f"the key {shortened(key)!r} is repeated, with another value")
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=TypedNumber, object_pairs_hook=_object, strict=False)
 _PADDING = " \t\r\n,\ufeff\x1e\x1a"
 # What may stand between records: padding, a comment, or the code fence of text copied from a chat.
 _GAP = re.compile(f"(?:[{_PADDING}]+|(?://|#|```)[^\\n]*)*+")
@@ -67,6 +78,8 @@ def _by_line(source: Iterable[str | None], name: str) -> Iterator[Record]:
     for number, line in enumerate(source, 1):
         if line is None or not _GAP.fullmatch(line):
             value: Any = BadRecord(TOO_LARGE) if line is None else _parse(line)
+            if isinstance(value, str) and value.startswith('{"') and isinstance(inner := _parse(value), dict):
+                value = inner  # Written with json.dumps twice.
             is_batch = isinstance(value, list) and value and isinstance(value[0], dict) and not is_conversation(value)
             for record in value if is_batch else [value]:
                 yield Record(f"{name}, line {number}", record)

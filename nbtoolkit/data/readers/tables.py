@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,13 +10,15 @@ from nbtoolkit.data.columns import normal
 from nbtoolkit.data.records import BadRecord, Reading, Record, counted, shortened
 
 ROWS_INSPECTED = 40
+_FILE_ENDS = "\x1a\0"  # DOS ends a file with ^Z, and some programs pad it.
+_AROUND_A_NAME = ' \t"\xa0\ufeff'
 
 Cells = list[str]
 Line = tuple[int, Cells | BadRecord]
 
 
 def is_blank(cells: Cells | BadRecord) -> bool:
-    return not isinstance(cells, BadRecord) and "".join(cells).strip() in ("", "\x1a")  # DOS ends a file with ^Z.
+    return not isinstance(cells, BadRecord) and not "".join(cells).strip().strip(_FILE_ENDS)
 
 
 def find_header(first: Sequence[Line], reading: Reading) -> tuple[tuple[bool, bool, float], int]:
@@ -27,16 +30,21 @@ def find_header(first: Sequence[Line], reading: Reading) -> tuple[tuple[bool, bo
     regularity = agreeing / sum(not is_blank(cells) for _, cells in first)
     filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
     usual = Counter(reversed(filled)).most_common(1)[0][0]
-    for (number, cells), count in zip(rows, filled, strict=True):
-        if count > 1 and reading.is_header(cells):
-            return (True, True, regularity), number
+    stands_apart = [below[0] > row[0] + 1 for row, below in itertools.pairwise(rows)] + [False]
+    for i, (number, cells) in enumerate(rows):
+        # A title such as "Questions, answers" stands apart above the real header.
+        if filled[i] > 1 and reading.is_header(cells):
+            if stands_apart[i] and filled[i + 1] > 1 and reading.is_header(rows[i + 1][1]):
+                continue
+            return (True, True, sum(len(row[1]) == len(cells) for row in rows[i:]) / len(rows[i:])), number
     for number, cells in rows if usual == 1 else rows[:1]:
         if reading.is_header(cells):
             return (True, False, regularity), number
     # A title has fewer cells than the rows below it. A header may lack one name, above the index that pandas writes.
     enough = max(usual - 1, min(usual, 2))
-    number = next(number for (number, _), count in zip(rows, filled, strict=True) if count >= enough)
-    return (False, width > 1, regularity), number
+    i = next(i for i, count in enumerate(filled) if count >= enough)
+    is_title = stands_apart[i] and filled[i] < usual == filled[i + 1] and bool(rows[i][1][0].strip())
+    return (False, width > 1, regularity), rows[i + is_title][0]
 
 
 def table_records(rows: Iterable[Line], header_line: int, where: str, reading: Reading) -> Iterator[Record]:
@@ -56,7 +64,7 @@ def table_records(rows: Iterable[Line], header_line: int, where: str, reading: R
             if above:
                 passed = f"{counted(len(above), 'line')} above it, starting {shortened(above[0])!r}"
                 reading.note(f"The header is at {where} {number}; not read as data: {passed}.")
-        elif cells == header and len(header) > 1:
+        elif len(header) > 1 and _repeats(header, cells):
             reading.note(f"The header is repeated among the rows of {where.rpartition(',')[0]}; that is not data.")
         elif "".join(cells[len(names) :]).strip():
             cause = f"there are {len(cells)} cells under a header of {len(names)}"
@@ -65,6 +73,14 @@ def table_records(rows: Iterable[Line], header_line: int, where: str, reading: R
         else:
             padded = cells + [""] * (len(names) - len(cells))
             yield Record(f"{where} {number}", dict(zip(names, padded, strict=False)))
+
+
+def _repeats(header: Cells, cells: Cells) -> bool:
+    """Files that were joined each bring their header, and perhaps a byte-order mark, which spoils its first quote."""
+    pairs = zip(header, cells, strict=False)
+    return len(cells) == len(header) and all(
+        name.strip(_AROUND_A_NAME).casefold() == cell.strip(_AROUND_A_NAME).casefold() for name, cell in pairs
+    )
 
 
 def _names(header: Cells, place: str, reading: Reading) -> Cells:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from nbtoolkit.data.columns import normal
 from nbtoolkit.data.readers.decoding import open_text
 from nbtoolkit.data.readers.documents import unwrap
 from nbtoolkit.data.records import MAX_NESTING, BadRecord, Reading, Record
@@ -46,9 +47,9 @@ def _place(path: Path, value: object) -> str:
 
 
 def _seed_examples(examples: list[Any], path: Path) -> Iterator[Record]:
-    for example in examples:
+    for example in map(_normalised, examples):
         pairs = example.get("questions_and_answers", [example]) if isinstance(example, dict) else [example]
-        for pair in pairs if isinstance(pairs, list) else [pairs]:
+        for pair in map(_normalised, pairs if isinstance(pairs, list) else [pairs]):
             if not isinstance(pair, dict) or "question" not in pair:
                 yield Record(_place(path, example), BadRecord("a seed example needs a question and an answer"))
                 continue
@@ -57,6 +58,14 @@ def _seed_examples(examples: list[Any], path: Path) -> Iterator[Record]:
             yield Record(
                 _place(path, pair), {k: v.rstrip("\n") if isinstance(v, str) else v for k, v in fields.items()}
             )
+
+
+def _normalised(value: Any) -> Any:
+    if not isinstance(value, _Mapping):
+        return value
+    renamed = _Mapping({normal(key): cell for key, cell in value.items()})
+    renamed.line = value.line
+    return renamed
 
 
 def _build(node: yaml.Node, built: dict[int, Any]) -> Any:
