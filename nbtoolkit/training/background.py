@@ -34,6 +34,10 @@ class Background:
         self.run = self._next[0].run
         self.run._controls = self
 
+    @property
+    def is_running(self) -> bool:
+        return self in _running
+
     def wait(self, timeout: float | None) -> None:
         try:
             self._ended.wait(timeout)

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbtoolkit.events import Listener, Note, Step
+from nbtoolkit.events import Listener, Note, Step, ignore
 from nbtoolkit.files import WriteError, remove, staged
+from nbtoolkit.training.folder import CHECKPOINTS, read_metrics
 
 _NAME = re.compile(r"step-(\d+)-([0-9a-f]{16})\.safetensors")
 
@@ -69,8 +70,7 @@ def newest(folder: Path, fingerprint: str, progress: Listener) -> Checkpoint | N
     """The latest intact checkpoint of this run. Each one that is passed over is reported."""
     from safetensors import SafetensorError, safe_open
 
-    found = [(int(match[1]), match[2], path) for path in folder.glob("step-*") if (match := _NAME.fullmatch(path.name))]
-    for _, expected, path in sorted(found, reverse=True):
+    for _, expected, path in _listed(folder):
         try:
             if not checksum(path).startswith(expected):
                 raise ValueError("it is damaged (its checksum does not match)")
@@ -82,3 +82,17 @@ def newest(folder: Path, fingerprint: str, progress: Listener) -> Checkpoint | N
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             progress(Note(f"Skipped the checkpoint {path}: {error}.", "warning"))
     return None
+
+
+def history(directory: Path, fingerprint: str) -> list[Step]:
+    """A run's steps: from its metrics, or from its newest checkpoint if the metrics have lost some."""
+    steps = read_metrics(directory)
+    is_short = any(done > len(steps) for done, _, _ in _listed(directory / CHECKPOINTS))
+    checkpoint = newest(directory / CHECKPOINTS, fingerprint, ignore) if is_short else None
+    return max(steps, checkpoint.state.history, key=len) if checkpoint else steps
+
+
+def _listed(folder: Path) -> list[tuple[int, str, Path]]:
+    """The step, checksum and path of each checkpoint, newest first."""
+    found = [(int(match[1]), match[2], path) for path in folder.glob("step-*") if (match := _NAME.fullmatch(path.name))]
+    return sorted(found, reverse=True)

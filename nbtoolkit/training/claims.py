@@ -25,6 +25,8 @@ BEAT_SECONDS = 3.0
 SILENCE_SECONDS = 20.0
 # ...unless it is older than clocks are likely to differ.
 _SURELY_OLD_SECONDS = 600
+# A claim outlives its release if the disk was away or read-only then, so a living process is no proof of a live claim.
+_held_here: set[Path] = set()
 
 
 class Claim:
@@ -35,10 +37,11 @@ class Claim:
         self._path = directory / f"claim-{uuid.uuid4().hex[:12]}.json"
         self._released = threading.Event()
         owner = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        write_text(self._path, json.dumps(owner | {"directory": str(directory.resolve())}))
         self._beater = threading.Thread(target=self._beat, name="nbtoolkit-claim", daemon=True)
         self._beater.start()
         try:
+            _held_here.add(self._path)
+            write_text(self._path, json.dumps(owner | {"directory": str(directory.resolve())}))
             for other in set(directory.glob("claim-*.json")) - {self._path}:
                 self._outlast(other, progress)
         except BaseException:
@@ -54,6 +57,7 @@ class Claim:
 
     def release(self) -> None:
         self._released.set()
+        _held_here.discard(self._path)
         self._beater.join()
         remove(self._path)
 
@@ -66,9 +70,7 @@ class Claim:
         alive = _is_alive(other)
         if alive is None:
             progress(
-                Note(
-                    f"Waiting up to {SILENCE_SECONDS:.0f} s to see whether another machine is still training this run."
-                )
+                Note(f"Waiting up to {SILENCE_SECONDS:.0f} s to see whether another process still trains this run.")
             )
             first, deadline = _changed_at(other), time.monotonic() + SILENCE_SECONDS
             while _changed_at(other) == first and time.monotonic() < deadline:
@@ -76,9 +78,11 @@ class Claim:
             alive = _changed_at(other) not in (first, 0)
         if alive:
             owner = _owner(other)
+            trainer = f"by process {owner.get('pid')} on {owner.get('host')}. Stop it or wait for it"
+            if _is_held_here(other):
+                trainer = "in the background of this kernel. Call that run's stop() or wait()"
             raise ToolkitError(
-                f"The run in {self._directory} is being trained by process {owner.get('pid')} on {owner.get('host')}. "
-                "Stop it or wait for it, or pass resume=False to start a separate run."
+                f"The run in {self._directory} is being trained {trainer}, or pass resume=False for a separate run."
             )
         remove(other)
 
@@ -106,6 +110,10 @@ def _changed_at(path: Path) -> float:
         return 0
 
 
+def _is_held_here(path: Path) -> bool:
+    return _owner(path).get("pid") == os.getpid() and path.resolve() in [held.resolve() for held in list(_held_here)]
+
+
 def _is_alive(path: Path) -> bool | None:
     """None if only watching can tell."""
     owner = _owner(path)
@@ -114,8 +122,10 @@ def _is_alive(path: Path) -> bool | None:
             process = psutil.Process(owner["pid"])
             if abs(process.create_time() - owner["started"]) > 2 or process.status() == psutil.STATUS_ZOMBIE:
                 return False
-        except psutil.Error:
+        except (psutil.Error, KeyError, TypeError, ValueError):
             return False
+        if process.pid == os.getpid():
+            return _is_held_here(path)
         if owner.get("directory") == str(path.parent.resolve()):  # Otherwise the folder may be a copy.
-            return True
+            return time.time() - _changed_at(path) < SILENCE_SECONDS or None
     return False if time.time() - _changed_at(path) > _SURELY_OLD_SECONDS else None

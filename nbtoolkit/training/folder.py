@@ -28,6 +28,10 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PACKAGES = ("torch", "transformers", "peft", "trl", "datasets", "accelerate", "bitsandbytes")
 
 
+class DamagedRecord(ToolkitError):
+    """run.json is missing or cannot be understood."""
+
+
 @dataclass
 class Record:
     """The content of run.json."""
@@ -47,6 +51,7 @@ class Record:
     peak_bytes: int = 0
     best_step: int | None = None
     adapter_sha256: str | None = None
+    adapter_files: list[str] = dataclasses.field(default_factory=list)
 
     def describe(self, plan: Plan) -> None:
         self.settings = dataclasses.asdict(plan._settings)
@@ -64,10 +69,18 @@ class Record:
             fields = json.loads((directory / RECORD).read_bytes())
             if (version := fields.pop("format")) != FORMAT:
                 raise ToolkitError(f"{directory} has run format {version!r}; this release reads {FORMAT}. Upgrade it.")
-            return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
+            record = cls(**{item.name: fields[item.name] for item in dataclasses.fields(cls) if item.name in fields})
+            texts = record.fingerprint, record.model, record.created, record.status, record.identity["model"]
+            numbers = record.total_steps, record.settings["lora_rank"], record.settings["lora_alpha"]
+            if (
+                not all(isinstance(text, str) for text in (*texts, record.identity["quantization"]))
+                or min(numbers) <= 0
+            ):
+                raise ValueError("a field has a wrong value")
+            return record
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ToolkitError(
-                f"Cannot read {directory / RECORD}: {error!r}. Restore that file, or train again."
+            raise DamagedRecord(
+                f"Cannot read {directory / RECORD}: {error!r}. Restore that file, or make the run's train call again."
             ) from error
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import datetime
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from nbtoolkit import hub
 from nbtoolkit.data import Tokenized
 from nbtoolkit.errors import ToolkitError
-from nbtoolkit.events import Listener, Note
+from nbtoolkit.events import Listener, Note, ignore
 from nbtoolkit.planning import Plan
 from nbtoolkit.planning.workload import total_steps
-from nbtoolkit.training import folder
-from nbtoolkit.training.folder import Record
+from nbtoolkit.training import checkpoints, folder
+from nbtoolkit.training.folder import DamagedRecord, Record
 
 # Device, dtype, attention, micro-batch size, checkpointing, offload and `fast` change the result only by rounding.
 _LEARNING = ("batch_size", "learning_rate", "lora_rank", "lora_alpha", "lora_dropout", "seed")
@@ -49,18 +50,27 @@ def new_record(plan: Plan, digest: str, rows: Tokenized, eval_rows: Tokenized | 
 
 def find_earlier(plan: Plan, wanted: Record, progress: Listener) -> tuple[Path, Record] | None:
     """The newest run with this fingerprint under `output_dir`."""
-    runs = []
-    for directory in folder.folders_in(Path(plan.output_dir).expanduser().absolute()):
+    output = Path(plan.output_dir).expanduser().absolute()
+    runs, unlabelled = [], []
+    for directory in sorted({*folder.folders_in(output), *(p.parent for p in output.glob(f"*/{folder.CHECKPOINTS}"))}):
         try:
             runs.append((directory, Record.read(directory)))
         except ToolkitError as error:
-            progress(Note(f"Passed over a run. {error}", "warning"))
+            saved = directory / folder.CHECKPOINTS
+            if isinstance(error, DamagedRecord) and checkpoints.newest(saved, wanted.fingerprint, ignore):
+                unlabelled.append(directory)
+            elif os.path.exists(directory / folder.RECORD):
+                progress(Note(f"Passed over a run. {error}", "warning"))
     runs.sort(key=lambda run: run[1].created, reverse=True)
     for directory, record in runs:
         # Whoever asks for another dtype than a finished run's wants to see that dtype train.
         other_dtype = record.status == "finished" and plan.recipe.dtype not in ("auto", record.settings.get("dtype"))
         if record.fingerprint == wanted.fingerprint and not other_dtype:
             return directory, record
+    if unlabelled:
+        problem = f"{unlabelled[-1] / folder.RECORD} is damaged or missing"
+        progress(Note(f"{problem}. The checkpoints beside it are this run's, so it is written again.", "warning"))
+        return unlabelled[-1], wanted
     for directory, record in runs[:1]:
         if record.status != "finished":
             changed = ", ".join(name for name, value in wanted.identity.items() if record.identity.get(name) != value)

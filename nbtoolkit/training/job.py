@@ -16,7 +16,7 @@ from nbtoolkit.model.handle import Model
 from nbtoolkit.planning.plans import record_speed
 from nbtoolkit.step.heap import tuned_heap
 from nbtoolkit.step.stepper import Stepper
-from nbtoolkit.training import folder, identity, saved_adapter
+from nbtoolkit.training import checkpoints, folder, identity, saved_adapter
 from nbtoolkit.training.checkpoints import State
 from nbtoolkit.training.keeper import Keeper, find_run
 from nbtoolkit.training.learner import Learner
@@ -41,14 +41,17 @@ class Job:
             self._prepare(data, eval_data)
             opened = self._open(data.system, resume, held) if self._ranks.leads else None
             self.run = Run(*self._ranks.follow(opened))
+            self.run._afresh = not resume
             self._held = held.pop_all()
 
     def execute(self) -> Run:
         with self._held, self.stop.on_signals():
-            if self.run.status == "finished":
+            if self.run._record.status == "finished":
                 self._take_finished()
             else:
                 self._train()
+        if self.stop.signalled:  # Too late to stop the run, but the cells after it must not start.
+            raise TrainingInterrupted(self.run)
         return self.run
 
     def _prepare(self, data: Data, eval_data: Data | None) -> None:
@@ -80,7 +83,7 @@ class Job:
         directory, record = find_run(plan, wanted, resume, self._progress) or (None, wanted)
         if directory and record.status == "finished":
             if saved_adapter.read(directory, record) is not None:
-                return directory, record, folder.read_metrics(directory)
+                return directory, record, checkpoints.history(directory, record.fingerprint)
             self._progress(Note(f"The adapter in {directory} is damaged or missing; making it again.", "warning"))
         self._keeper = Keeper(plan, record, directory, self._progress)
         held.callback(self._keeper.release)
@@ -92,11 +95,18 @@ class Job:
         self._model.run_directory, self._model.system = self.run.directory, self.run._record.system
 
     def _take_finished(self) -> None:
-        directory = self.run.directory
+        directory, record = self.run.directory, self.run._record
         self._attach()
         if self._ranks.leads:
-            adapters.set_adapter_weights(self._model.module, saved_adapter.read(directory, self.run._record) or {})
+            adapters.set_adapter_weights(self._model.module, saved_adapter.read(directory, record) or {})
+            if lost := saved_adapter.damaged_files(directory, record):
+                problem = f"The adapter in {directory} has damaged or missing files ({', '.join(lost)})"
+                self._progress(Note(f"{problem}; writing them again.", "warning"))
+                saved_adapter.write(self._model, directory, record, self.run._history)
+                record.write(directory)
         loaded = f"This run is already finished, so its adapter was loaded from {directory}."
+        if self._eval_rows is not None:
+            loaded += " Nothing was evaluated now; evaluate(model, eval_data) does that."
         self._progress(Note(f"{loaded} To train again, pass resume=False."))
 
     def _train(self) -> None:
@@ -107,7 +117,7 @@ class Job:
                 self._meters = [stack.enter_context(hardware.PeakMeter(device)) for device in plan.devices]
                 if plan.device == "cpu":
                     stack.enter_context(tuned_heap(frugal=plan.gradient_checkpointing))
-                while self.run.status == "running":
+                while self.run._record.status == "running":
                     self._attach()
                     with self._model._computing(training=True) as stepper:
                         stepper.micro_batch_tokens, stepper.checkpointing = thrift
@@ -158,6 +168,8 @@ class Job:
                 TrainingStarted(str(directory), plan.device, loop.schedule.steps, history, plan.memory.peak_bytes)
             )
             with trainer_for(model.module, model.tokenizer, plan, *parts) as trainer, loop.learner.stepper.installed():
+                if loop.catch_up() and self._keeper:
+                    folder.write_metrics(directory, loop.history)
                 loop.run(trainer.train)
         except (TornUpdate, WriteError):
             raise
@@ -201,7 +213,7 @@ class Job:
             adapters.set_adapter_weights(self._model.module, loop.best)
             self.run._record.best_step = loop.best_step
             self._progress(Note(f"Kept the adapter of step {loop.best_step:,}, which had the lowest evaluation loss."))
-        self._keeper.save_adapter(self._model, loop.history)
+        saved_adapter.write(self._model, self._keeper.directory, self.run._record, loop.history)
 
     def _set_status(self, status: str) -> None:
         self.run._record.status = status

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import time
 from pathlib import Path
@@ -9,9 +10,8 @@ from pathlib import Path
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Listener, Note, Step
 from nbtoolkit.files import PARTIAL_PREFIX, WriteError, remove
-from nbtoolkit.model.handle import Model
 from nbtoolkit.planning import Plan
-from nbtoolkit.training import checkpoints, folder, identity, saved_adapter
+from nbtoolkit.training import checkpoints, folder, identity
 from nbtoolkit.training.checkpoints import Checkpoint, State
 from nbtoolkit.training.claims import Claim
 from nbtoolkit.training.folder import Record
@@ -74,7 +74,7 @@ class Keeper:
     def save_checkpoint(self, loop: Loop) -> None:
         self._claim.check()
         last, record = self.checkpoint, self.record
-        if (last and len(last.state.history) == loop.done) or not loop.learner.is_finite():
+        if (last and last.state.history == loop.history) or not loop.learner.is_finite():
             return
         state = State(record.fingerprint, list(loop.history), loop.learner.scaler.state_dict(), record.peak_bytes)
         tensors = loop.learner.tensors() | {f"best/{name}": weight for name, weight in loop.best.items()}
@@ -82,9 +82,6 @@ class Keeper:
             self.directory / folder.CHECKPOINTS, state, tensors, keep=last.path if last else None
         )
         self._saved_at = time.monotonic()
-
-    def save_adapter(self, model: Model, history: list[Step]) -> None:
-        self.record.adapter_sha256 = saved_adapter.write(model, self.directory, self.record, history)
 
     def set_status(self, status: str) -> None:
         self._claim.check()
@@ -94,7 +91,10 @@ class Keeper:
     def safe_point(self) -> str:
         if not self.checkpoint:
             return "No checkpoint had been saved yet."
-        return f"The checkpoint of step {len(self.checkpoint.state.history):,} is intact in {self.directory}."
+        checkpoint = f"The checkpoint of step {len(self.checkpoint.state.history):,}"
+        if not os.path.exists(self.checkpoint.path):
+            return f"{checkpoint} was in {self.directory}; once that is back, the same call continues from it."
+        return f"{checkpoint} is intact in {self.directory}."
 
 
 def _require_disk(plan: Plan, *, resuming: bool) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from nbtoolkit import hardware
 from nbtoolkit.data import Row, Tokenized
 from nbtoolkit.errors import ToolkitError
-from nbtoolkit.events import Listener, Note, Step, ignore
+from nbtoolkit.events import Listener, Note, Step
 from nbtoolkit.model.evaluation import summed_loss
 from nbtoolkit.planning import Plan
 from nbtoolkit.training.learner import Learner
@@ -82,8 +83,19 @@ class Loop:
                 if not self.learner.is_whole():
                     raise TornUpdate from error
         # The last update is the only one that no later step has tried.
-        if not math.isfinite(self._mean_loss(self.rows, self.schedule.rows(self.done - 1)[:1])):
+        loss = self._mean_loss(self.rows, self.schedule.rows(self.done - 1)[:1])
+        if loss is None:
+            raise KeyboardInterrupt
+        if not math.isfinite(loss):
             raise self._diverged("loss after the last update")
+
+    def catch_up(self) -> bool:
+        """Make the evaluation that a stop cut short, and say whether there was one."""
+        if not self.history or self.history[-1].eval_loss is not None or (loss := self._evaluate(self.done)) is None:
+            return False
+        self.history[-1] = replace(self.history[-1], eval_loss=loss)
+        self._keep_if_best()
+        return True
 
     def compute_gradient(self) -> tuple[float, float]:
         self._began = time.perf_counter()
@@ -101,13 +113,7 @@ class Loop:
 
     def finish_step(self) -> tuple[dict[str, float], bool]:
         seconds, number, total = time.perf_counter() - self._began, self.done + 1, self.schedule.steps
-        eval_loss = None
-        if self.eval_rows and (
-            number % (self.plan.eval_steps or math.ceil(total / _EVALUATIONS)) == 0 or number == total
-        ):
-            eval_loss = self._mean_loss(self.eval_rows, list(range(len(self.eval_rows))))
-            if not math.isfinite(eval_loss):
-                raise self._diverged(f"evaluation loss after step {number}")
+        eval_loss = self._evaluate(number)
         rate = self.plan.learning_rate * self.schedule.rate_factor(self.done)
         step = Step(
             number,
@@ -119,26 +125,48 @@ class Loop:
             eval_loss,
         )
         self.history.append(step)
-        if eval_loss is not None and self.best_step == number:
-            self.best = {name: weight.detach().to("cpu", copy=True) for name, weight in self.learner.weights.items()}
+        if eval_loss is not None:
+            self._keep_if_best()
         self.learner.updated()
         self.on_step(step)
         logs = {"loss": step.loss, "grad_norm": self._norm, "learning_rate": rate}
         return logs | ({} if eval_loss is None else {"eval_loss": eval_loss}), not self.is_over
 
+    def _evaluate(self, number: int) -> float | None:
+        """The evaluation loss, if one is due after this step and no stop comes first."""
+        total = self.schedule.steps
+        is_due = number % (self.plan.eval_steps or math.ceil(total / _EVALUATIONS)) == 0 or number == total
+        if not (self.eval_rows and is_due):
+            return None
+        loss = self._mean_loss(self.eval_rows, list(range(len(self.eval_rows))))
+        if loss is not None and not math.isfinite(loss):
+            raise self._diverged(f"evaluation loss after step {number}")
+        return loss
+
+    def _keep_if_best(self) -> None:
+        if self.best_step == self.done:
+            self.best = {name: weight.detach().to("cpu", copy=True) for name, weight in self.learner.weights.items()}
+
     def _own_rows(self) -> list[Row]:
         return [self.rows[index] for index in self.ranks.share(self.schedule.rows(self.done), self.rows.lengths)]
 
-    def _mean_loss(self, rows: Tokenized, indices: list[int]) -> float:
-        stepper = self.learner.stepper
+    def _mean_loss(self, rows: Tokenized, indices: list[int]) -> float | None:
+        """None if any rank was asked to stop; then all of them are."""
+        stepper, own = self.learner.stepper, [0.0, 1.0]
         stepper.module.eval()
         try:
-            own = summed_loss(stepper, rows, self.ranks.share(indices, rows.lengths), ignore)
+            with contextlib.suppress(KeyboardInterrupt), self.stop.droppable():
+                self.stop.check()
+                share = self.ranks.share(indices, rows.lengths)
+                own = [summed_loss(stepper, rows, share, lambda event: self.stop.check()), 0.0]
         finally:
             stepper.module.train()
-        total = torch.tensor(own, device=stepper.device)
-        self.ranks.add_up([total])
-        return float(total) / int(rows.trained_counts[indices].sum())
+        totals = torch.tensor(own, device=stepper.device)
+        self.ranks.add_up([totals])
+        loss, stops = totals.tolist()
+        if stops:
+            self.stop.request()
+        return None if stops else loss / int(rows.trained_counts[indices].sum())
 
     def _give_up_something(self, error: Exception) -> None:
         stepper, rows = self.learner.stepper, self._own_rows()

@@ -35,7 +35,7 @@ def load_run(run: Run, progress: Listener, changes: dict[str, Any], *, cell: res
     recipe = recipe_here(run, machine, changes)
     plan = make_plan(recipe, None, machine, residents.occupancy(machine))
     tokenizer = None
-    if (run.adapter_path / "tokenizer_config.json").exists():
+    if has_own_tokenizer(run, progress):
         tokenizer = load_tokenizer(run.adapter_path, trust_remote_code=recipe.trust_remote_code)
     # Generating needs far less memory than the training that the plan is for.
     model = loading.load(plan, progress, force=True, quantized=True, cell=cell, tokenizer=tokenizer)
@@ -47,18 +47,33 @@ def load_run(run: Run, progress: Listener, changes: dict[str, Any], *, cell: res
     return model
 
 
+def has_own_tokenizer(run: Run, progress: Listener) -> bool:
+    """Whether the run holds a whole tokenizer. Part of one may load, and then write prompts in another form."""
+    if lost := sorted(set(saved_adapter.damaged_files(run.directory, run._record)) - {"adapter_config.json"}):
+        problem = f"The tokenizer in {run.adapter_path} has damaged or missing files ({', '.join(lost)})"
+        progress(Note(f"{problem}; using the base model's.", "warning"))
+    return not lost and (run.adapter_path / "tokenizer_config.json").exists()
+
+
 def recipe_here(run: Run, machine: Machine, changes: dict[str, Any]) -> Recipe:
     """The run's recipe for this computer. A folder's word is not enough to run remote code."""
     record = run._record
     fields = {"model": record.model, "revision": record.revision, "quantization": record.identity["quantization"]}
     fields |= {"trust_remote_code": False} | ({"revision": None} if "model" in changes else {})
-    if "device" in changes or not Machine.load(run.directory / folder.MACHINE).same_hardware(machine):
+    if "device" in changes or not _began_on(run, machine):
         fields |= dict.fromkeys(_HARDWARE_FIELDS, "auto")
     if "model" not in changes and Path(record.model).is_absolute() and not hub.is_folder(record.model):
         raise ToolkitError(
             f"This run's base model was in {record.model}, which is not there. Say where it is now with model=."
         )
     return run.recipe.replace(**fields | changes)
+
+
+def _began_on(run: Run, machine: Machine) -> bool:
+    try:
+        return Machine.load(run.directory / folder.MACHINE).same_hardware(machine)
+    except ToolkitError:
+        return False
 
 
 def require_same_base(run: Run, digest: str, name: str, progress: Listener, *, chosen: bool) -> None:
@@ -78,9 +93,8 @@ def trained_weights(run: Run, progress: Listener) -> dict[str, Any]:
         return saved
     checkpoint = checkpoints.newest(run.directory / folder.CHECKPOINTS, record.fingerprint, progress)
     if checkpoint is None and saved is None:
-        raise ToolkitError(
-            f"The run in {run.directory} has no intact adapter or checkpoint. Make the train call again."
-        )
+        advice = "Wait for its first checkpoint." if run.status == "running" else "Make the train call again."
+        raise ToolkitError(f"The run in {run.directory} has no intact adapter or checkpoint. {advice}")
     state = "has a damaged adapter" if run.status == "finished" else f"is not finished ({run.status})"
     source = (
         f"its checkpoint of step {len(checkpoint.state.history):,} of {record.total_steps:,}"

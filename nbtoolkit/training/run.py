@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+import threading
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,13 +12,15 @@ from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Step
 from nbtoolkit.files import PathLike
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.training import folder
+from nbtoolkit.training import checkpoints, folder
 from nbtoolkit.training.claims import is_claimed
 from nbtoolkit.training.folder import Record
 from nbtoolkit.units import format_bytes, format_seconds
 
 
 class Controls(Protocol):
+    @property
+    def is_running(self) -> bool: ...
     def wait(self, timeout: float | None) -> None: ...
     def stop(self) -> None: ...
     def resume(self) -> None: ...
@@ -29,6 +33,7 @@ class Run:
         self.directory = directory
         self._record, self._history = record, history
         self._controls: Controls | None = None
+        self._afresh = False
 
     @classmethod
     def open(cls, directory: PathLike) -> Run:
@@ -38,12 +43,12 @@ class Run:
         record = Record.read(path)
         if record.status == "running" and not claimed:
             record.status = "interrupted"
-        return cls(path, record, folder.read_metrics(path))
+        return cls(path, record, checkpoints.history(path, record.fingerprint))
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "interrupted" and "failed"."""
-        return self._record.status
+        """One of "running", "finished", "interrupted" and "failed". A background run runs until it frees its model."""
+        return "running" if self._controls and self._controls.is_running else self._record.status
 
     @property
     def adapter_path(self) -> Path:
@@ -51,7 +56,14 @@ class Run:
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.load(self.directory / folder.RECIPE)
+        """As it was asked for, or as it was resolved if that file is lost."""
+        settings = self._record.settings
+        try:
+            asked = Recipe.load(self.directory / folder.RECIPE)
+        except ToolkitError:
+            return Recipe(self._record.model).replace(**settings)
+        # The adapter's scale is not in its weights, so an edited recipe.toml would change its answers unnoticed.
+        return asked.replace(lora_rank=settings["lora_rank"], lora_alpha=settings["lora_alpha"])
 
     @property
     def losses(self) -> list[float]:
@@ -84,14 +96,16 @@ class Run:
 
     def wait(self, *, timeout: float | None = None) -> Run:
         """Block until a background run ends or `timeout` seconds pass. An error that ended it is raised here."""
-        if self._controls:
-            self._controls.wait(timeout)
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise ToolkitError(f"timeout is {timeout!r}, but must be a number of seconds, or None to wait for the end.")
+        if controls := self._controls_for("wait"):
+            controls.wait(timeout and min(float(timeout), threading.TIMEOUT_MAX))
         return self
 
     def stop(self) -> Run:
         """Save and pause a background run."""
-        if self._controls:
-            self._controls.stop()
+        if controls := self._controls_for("stop"):
+            controls.stop()
         return self
 
     def resume(self) -> Run:
@@ -102,6 +116,14 @@ class Run:
             )
         self._controls.resume()
         return self
+
+    def _controls_for(self, action: str) -> Controls | None:
+        if not self._controls and self.status == "running":
+            raise ToolkitError(
+                f"This Run only shows the folder {self.directory}. Call {action}() on the Run that "
+                "train(..., background=True) returned, in the kernel that trains it."
+            )
+        return self._controls
 
     def to_dict(self) -> dict[str, Any]:
         names = "directory", "adapter_path", "status", "train_seconds", "tokens_per_second", "peak_bytes", "best_step"
@@ -115,7 +137,7 @@ class Run:
                 ("Time", f"{format_seconds(self.train_seconds)} at {self.tokens_per_second:,.0f} tokens a second")
             )
             rows.append(("Peak memory", format_bytes(self.peak_bytes)))
-        if self.best_step:
+        if self.best_step and self.best_step in self.eval_losses:
             rows.append(("Kept", f"step {self.best_step}, evaluation loss {self.eval_losses[self.best_step]:.3f}"))
         return [*rows, ("Folder", str(self.directory))]
 
@@ -132,7 +154,11 @@ class TrainingInterrupted(KeyboardInterrupt):
     def __init__(self, run: Run) -> None:
         self.run = run
         steps = f"{len(run.losses):,} of {run._record.total_steps:,}"
-        super().__init__(f"Stopped after step {steps} and saved in {run.directory}. The same call continues the run.")
+        call = "The same call without resume=False" if run._afresh else "The same call"
+        if run._record.status == "finished":
+            super().__init__(f"The run had already finished, and is saved in {run.directory}. {call} loads it.")
+        else:
+            super().__init__(f"Stopped after step {steps} and saved in {run.directory}. {call} continues the run.")
 
     def _render_traceback_(self) -> list[str]:
         return [f"TrainingInterrupted: {self}"]

@@ -16,19 +16,36 @@ from nbtoolkit.model.handle import Model
 from nbtoolkit.training.checkpoints import checksum
 from nbtoolkit.training.folder import ADAPTER, ADAPTER_WEIGHTS, Record
 
+_CARD = "README.md"
 _SHOWN = ("quantization", "dtype", "lora_rank", "lora_alpha", "batch_size", "learning_rate", "max_length", "seed")
 
 
-def write(model: Model, directory: Path, record: Record, history: list[Step]) -> str:
-    """Returns the checksum of the weights."""
+def write(model: Model, directory: Path, record: Record, history: list[Step]) -> None:
+    """The record, which the caller writes, gets the checksum of the weights and the names of the other files."""
     with staged(directory / ADAPTER) as scratch:
         try:
             model.module.save_pretrained(str(scratch), save_embedding_layers=False)  # "auto" would ask the Hub.
             model.tokenizer.save_pretrained(str(scratch))
         except Exception as error:  # safetensors and tokenizers report a full disk with classes of their own.
             raise WriteError(directory / ADAPTER, error) from error
-        (scratch / "README.md").write_text(_card(record, history), encoding="utf-8")
-        return checksum(scratch / ADAPTER_WEIGHTS)
+        others = sorted(path.name for path in scratch.iterdir() if path.is_file())
+        (scratch / _CARD).write_text(_card(record, history), encoding="utf-8")
+        digest = checksum(scratch / ADAPTER_WEIGHTS)
+    record.adapter_sha256 = digest
+    record.adapter_files = [name for name in others if name not in (ADAPTER_WEIGHTS, _CARD)]
+
+
+def damaged_files(directory: Path, record: Record) -> list[str]:
+    """The config and tokenizer files that are lost, empty or cut short. One that a user has edited is not damaged."""
+
+    def is_whole(path: Path) -> bool:
+        try:
+            content = path.read_bytes()
+            return json.loads(content) is not None if path.suffix == ".json" else bool(content)
+        except (OSError, ValueError):
+            return False
+
+    return [name for name in record.adapter_files if not is_whole(directory / ADAPTER / name)]
 
 
 def read(directory: Path, record: Record) -> dict[str, Any] | None:
@@ -50,7 +67,8 @@ def _card(record: Record, history: list[Step]) -> str:
     }
     header |= {} if hub.is_folder(record.model) else {"base_model": record.model}
     facts = {"base model": record.model, "revision": record.revision} | {name: record.settings[name] for name in _SHOWN}
-    facts |= {"steps": f"{len(history)} of {record.total_steps}", "last loss": round(history[-1].loss, 4)}
+    if history:
+        facts |= {"steps": f"{len(history)} of {record.total_steps}", "last loss": round(history[-1].loss, 4)}
     facts |= {"system prompt": record.system} | record.versions
     # JSON keeps each value on one line, and the indent makes the block code, so no value becomes markup.
     lines = "".join(f"    {name}: {json.dumps(value)}\n" for name, value in facts.items() if value is not None)

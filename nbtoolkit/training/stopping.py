@@ -25,11 +25,15 @@ class Stop:
     """The first request is answered between micro-batches. A second signal also breaks into a micro-batch."""
 
     def __init__(self) -> None:
-        self.wanted = False
+        self.wanted = self.signalled = False
         self._may_break_in = False
 
     def request(self) -> None:
         self.wanted = True
+
+    def check(self) -> None:
+        if self.wanted:
+            raise KeyboardInterrupt
 
     def on_signals(self) -> contextlib.AbstractContextManager[None]:
         return signals_handled((signal.SIGINT, signal.SIGTERM), self._on_signal)
@@ -44,6 +48,6 @@ class Stop:
             self._may_break_in = False
 
     def _on_signal(self, number: int, frame: Any) -> None:
-        again, self.wanted = self.wanted, True
+        again, self.signalled, self.wanted = self.signalled, True, True
         if again and self._may_break_in:
             raise KeyboardInterrupt

@@ -77,6 +77,33 @@ def test_load_run_names_what_is_wrong(tiny_model):
         nbt.load_run(run)
 
 
+def test_a_finished_run_outlives_its_other_files(tiny_model):
+    model, run = trained(tiny_model(), max_steps=2, eval_data=colours(2), early_stopping=1, lora_alpha=8)
+    recipe, template = run.directory / "recipe.toml", run.adapter_path / "chat_template.jinja"
+    recipe.write_text(recipe.read_text().replace("lora_alpha = 8", "lora_alpha = 9"))
+    assert run.recipe.lora_alpha == 8 != nbt.Recipe.load(recipe).lora_alpha
+    for path in (recipe, template, run.directory / "machine.json", run.directory / "metrics.jsonl"):
+        path.unlink()
+    events = Events()
+    reopened = nbt.load_run(run, progress=events)
+    assert reopened.tokenizer.chat_template == model.tokenizer.chat_template and template.name in events.notes
+    assert reopened.plan.lora_alpha == 8 and nbt.list_runs()[0].losses == run.losses
+    assert nbt.train(model, colours(), eval_data=colours(2), progress=None).losses == run.losses and template.exists()
+
+
+@pytest.mark.parametrize(
+    "damage", [Path.unlink, lambda path: path.write_text(path.read_text().replace('"model"', '"m"', 1))]
+)
+def test_checkpoints_without_their_record_are_continued(tiny_model, damage):
+    model, run = trained(tiny_model(), max_steps=1)
+    damage(run.directory / "run.json")
+    with pytest.raises(nbt.ToolkitError, match=r"run\.json"):
+        nbt.load_run(run)
+    events = Events()
+    assert nbt.train(model, colours(), progress=events).directory == run.directory
+    assert not events.steps and nbt.list_runs()[0].status == "finished"
+
+
 def test_list_runs_shows_a_table_and_curves_and_survives_a_broken_folder(tiny_model):
     assert "No runs" in repr(nbt.list_runs())
     runs = [trained(tiny_model(), max_steps=2, lora_rank=rank)[1] for rank in (2, 4)]

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import nbtoolkit as nbt
-from nbtoolkit.training import claims, keeper
+from nbtoolkit.model import evaluation
+from nbtoolkit.training import claims, keeper, saved_adapter
 from tests.pipeline import Events, colours, interrupt, loaded, trained, weights_of
 from tests.training import children
 
@@ -32,6 +33,46 @@ def test_a_signal_saves_and_the_same_call_continues(tiny_model, undisturbed, num
     events = Events()
     undisturbed(*trained(tiny_model(), progress=events))
     assert events.steps == [4, 5, 6] and len(nbt.list_runs()) == 1
+
+
+def test_a_signal_that_comes_at_the_end_still_stops_the_notebook(tiny_model, undisturbed, monkeypatch):
+    model = loaded(tiny_model(), max_steps=6)
+    send = lambda: signal.raise_signal(signal.SIGINT)  # noqa: E731
+    with pytest.raises(nbt.TrainingInterrupted, match=r"after step 6 of 6.*without resume=False continues"):
+        nbt.train(model, colours(), resume=False, progress=Events(at_step=6, do=send))
+    write = saved_adapter.write
+    monkeypatch.setattr(saved_adapter, "write", lambda *args: (send(), write(*args)))
+    with pytest.raises(nbt.TrainingInterrupted, match="had already finished") as stop:
+        nbt.train(model, colours(), progress=None)
+    undisturbed(model, stop.value.run)
+
+
+def test_a_stop_does_not_wait_for_an_evaluation_and_the_resumed_run_makes_it(tiny_model, monkeypatch):
+    fields = {"eval_data": colours(70), "early_stopping": 2, "eval_steps": 2, "max_steps": 4}
+    straight, expected = trained(tiny_model(), output_dir="other", **fields)
+    real, chunks = evaluation._chunk_loss, []
+
+    def chunk_loss(*args):
+        chunks.append(signal.raise_signal(signal.SIGINT))
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluation, "_chunk_loss", chunk_loss)
+        for _ in range(2):  # The second stop comes while the first one's evaluation is made up for.
+            with pytest.raises(nbt.TrainingInterrupted, match="after step 2 of"):
+                trained(tiny_model(), **fields)
+    assert len(chunks) == 2
+    resumed, run = trained(tiny_model(), **fields)
+    assert nbt.list_runs()[0].eval_losses == run.eval_losses == expected.eval_losses
+    assert torch.equal(weights_of(resumed), weights_of(straight))
+
+
+def test_a_run_whose_folder_was_away_continues_in_the_same_process(tiny_model, undisturbed):
+    with pytest.raises(nbt.ToolkitError, match="once that is back"):
+        trained(tiny_model(), save_steps=1, progress=Events(at_step=2, do=lambda: os.rename("runs", "away")))
+    os.rename("away", "runs")
+    assert nbt.list_runs()[0].status == "interrupted"
+    undisturbed(*trained(tiny_model()))
 
 
 def test_a_kill_during_a_save_loses_only_that_checkpoint(tiny_model, undisturbed):
@@ -180,12 +221,25 @@ def test_a_background_run_stops_resumes_and_guards_the_model(tiny_model, undistu
     for use in (lambda: nbt.generate(model, "Hi"), model.unload, lambda: nbt.train(model, colours())):
         with pytest.raises(nbt.ToolkitError, match="busy training"):
             use()
+    with pytest.raises(nbt.ToolkitError, match="background of this kernel"):
+        trained(tiny_model())
+    for misuse, advice in (
+        (nbt.list_runs()[0].stop, "only shows the folder"),
+        (lambda: run.wait(timeout="5"), "seconds"),
+    ):
+        with pytest.raises(nbt.ToolkitError, match=advice):
+            misuse()
     run._controls.request_stop()
     go.set()
     assert run.wait().status == "interrupted" and len(run.losses) == 2
     assert isinstance(nbt.generate(model, "Hi", max_new_tokens=1), str)
     undisturbed(model, run.resume().wait())
     assert signal.getsignal(signal.SIGTERM) == before
+    go.clear()
+    again = nbt.train(model, colours(), background=True, progress=lambda event: "finished" in str(event) and go.wait())
+    status = again.status  # It holds the model while it loads the finished adapter.
+    go.set()
+    assert (status, again.wait().status) == ("running", "finished")
 
 
 def test_a_background_error_is_raised_by_wait(tiny_model):
