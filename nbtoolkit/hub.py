@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from nbtoolkit.errors import ToolkitError
 
 EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}")
 _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -23,13 +27,15 @@ _WEIGHT_FILES = (
 )
 _NETWORK_ERRORS = {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectionError", "TransportError"}
 
+_kernels_are_refused = contextvars.ContextVar("kernels_are_refused", default=False)
+
 
 def locate(name: str) -> str:
     """A model's folder as an absolute path, or its Hub name as it is."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return str(folder.resolve())
-    if folder.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+    path = os.path.expanduser(name)
+    if is_folder(name):
+        return os.path.realpath(path)
+    if os.path.exists(path) or not _HUB_NAME.fullmatch(name):
         raise ToolkitError(
             f"The model {name!r} is neither a folder nor a Hub name. Give a folder that holds config.json and "
             f"safetensors weights, or a name such as {EXAMPLE!r}."
@@ -38,7 +44,41 @@ def locate(name: str) -> str:
 
 
 def is_folder(name: str) -> bool:
-    return Path(name).expanduser().is_dir()
+    return os.path.isdir(os.path.expanduser(name))
+
+
+@contextlib.contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Keep the libraries to their own code.
+
+    Unasked, bitsandbytes and some of transformers' models download compiled kernels from the Hub and run them, and
+    they carry on without if that fails. Outside this block, and in other threads, `kernels` works as always.
+    """
+    _guard_kernels()
+    token = _kernels_are_refused.set(True)
+    try:
+        yield
+    finally:
+        _kernels_are_refused.reset(token)
+
+
+@functools.cache
+def _guard_kernels() -> None:
+    try:
+        import kernels
+    except Exception:  # Then no library can use it either.
+        return
+    real: Callable[..., Any] = kernels.get_kernel
+
+    @functools.wraps(real)
+    def get_kernel(*args: Any, **kwargs: Any) -> Any:
+        if _kernels_are_refused.get():  # Callers take this class to mean that there is no build for the system.
+            raise FileNotFoundError("nbtoolkit runs no kernels from the Hub")
+        return real(*args, **kwargs)
+
+    kernels.get_kernel = get_kernel
+    if getattr(integration := sys.modules.get("transformers.integrations.hub_kernels"), "get_kernel_hub", None) is real:
+        vars(integration)["get_kernel_hub"] = get_kernel
 
 
 @contextlib.contextmanager
@@ -77,8 +117,8 @@ def _hub_message(name: str, error: BaseException) -> str | None:
         )
     if kinds & _NETWORK_ERRORS or any(status and status >= 429 for status in statuses):
         return (
-            f"The Hub cannot be reached and {name} is not in the cache. Check the network, the proxy and "
-            "HF_HUB_OFFLINE, or copy the model to a folder and give that folder as the model."
+            f"The Hub cannot be reached, and {name} is neither in the cache nor a folder here. Check the network, "
+            "the proxy and HF_HUB_OFFLINE, or copy the model to a folder and give that folder as the model."
         )
     if "trust_remote_code" in str(error):
         return f"{name} runs its own Python code. Read that code, and if you trust it set trust_remote_code=True."
@@ -110,9 +150,10 @@ def _load_config(source: str, revision: str | None, trust_remote_code: bool, con
     except ToolkitError:
         raise
     except Exception as error:
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split()).rstrip(".")
         raise ToolkitError(
-            f"Cannot read the config of {source}: {str(error).strip().splitlines()[0]} A model needs a valid "
-            "config.json of an architecture that the installed transformers knows."
+            f"Cannot read the config of {source}: {cause:.400}. A model needs a valid config.json of an architecture "
+            "that the installed transformers knows."
         ) from error
     _require_trainable(source, config)
     return config
@@ -120,17 +161,19 @@ def _load_config(source: str, revision: str | None, trust_remote_code: bool, con
 
 def _require_trainable(name: str, config: Any) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
     classes = config.architectures or []
     has_causal_class = config.model_type in CAUSAL or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     was_saved_causal = not classes or any(item.endswith(_CAUSAL_CLASSES) for item in classes)
     is_encoder = getattr(config, "is_encoder_decoder", False) or (
-        getattr(config, "is_decoder", None) is False and config.model_type.endswith(("bert", "berta", "electra"))
+        getattr(config, "is_decoder", None) is False and config.model_type in MASKED
     )
     if is_encoder or not (has_causal_class and was_saved_causal):
         raise ToolkitError(
-            f"{name} is a {classes[0] if classes else config.model_type}, not a causal language model. Choose a "
-            f"text-generation model (Llama, Mistral, Qwen, Gemma, Granite, Phi, GPT-2 and so on), such as {EXAMPLE}."
+            f"{name} is a {classes[0] if classes else config.model_type}, not a causal language model that "
+            "AutoModelForCausalLM loads. Choose a text-generation model (Llama, Mistral, Qwen, Gemma, Granite, Phi, "
+            f"GPT-2 and so on), such as {EXAMPLE}."
         )
     if getattr(config, "quantization_config", None):
         raise ToolkitError(

@@ -1,12 +1,15 @@
 import http.server
 import json
+import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 import nbtoolkit as nbt
+from nbtoolkit import hub as hub_module
 
 
 @pytest.fixture
@@ -45,6 +48,8 @@ def hub(monkeypatch, tmp_path):
         ("org/gated", "Accept its terms"),
         ("org/missing", "Check the spelling"),
         ("./no/such/folder", "neither a folder"),
+        ("~no-such-user/model", "neither a folder"),
+        pytest.param("x" * 300, "neither a folder", id="too long"),
     ],
 )
 def test_a_model_that_cannot_be_had_is_one_error(hub, name, words):
@@ -63,6 +68,7 @@ def test_no_network_is_named(hub, monkeypatch):
     [
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal"),
         ({"model_type": "bert"}, "not a causal"),
+        ({"model_type": "roformer"}, "not a causal"),
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "not a causal"),
         ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}, "already quantized"),
@@ -76,3 +82,13 @@ def test_a_model_that_cannot_be_trained_is_refused_by_its_config(config, words):
     with pytest.raises(nbt.ToolkitError, match=words):
         nbt.load(nbt.Recipe("."))
     assert not Path("ran").exists()
+
+
+def test_hub_kernels_are_refused_only_inside_the_guard(monkeypatch):
+    kernels = types.ModuleType("kernels")
+    kernels.get_kernel = lambda name: f"code of {name}"
+    monkeypatch.setitem(sys.modules, "kernels", kernels)
+    monkeypatch.setattr(hub_module, "_guard_kernels", hub_module._guard_kernels.__wrapped__)
+    with hub_module.without_hub_kernels(), pytest.raises(FileNotFoundError):
+        kernels.get_kernel("a")
+    assert kernels.get_kernel("a") == "code of a"

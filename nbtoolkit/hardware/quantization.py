@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import logging
 import sys
+from types import ModuleType
 
+from nbtoolkit import hub
 from nbtoolkit.errors import not_one_of
 from nbtoolkit.hardware.builds import numbers, plain
 from nbtoolkit.hardware.choices import Support, trial_failure
@@ -33,17 +36,36 @@ def guard_bitsandbytes(*, known_failure: str | None = None) -> str | None:
     peft imports it whenever it is installed, so a broken copy would otherwise stop unquantized training too.
     """
     global import_failure
-    if sys.modules.get("bitsandbytes") or importlib.util.find_spec("bitsandbytes") is None:
+    imported = sys.modules.get("bitsandbytes")
+    if not imported and importlib.util.find_spec("bitsandbytes") is None:
         return import_failure
-    if not known_failure:
+    if imported or not known_failure:
         try:
-            importlib.import_module("bitsandbytes")
+            import_bitsandbytes()
             return None
         except Exception as error:
             known_failure = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
     import_failure = known_failure
     sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
     return import_failure
+
+
+def import_bitsandbytes() -> ModuleType:
+    """Left alone, it runs a kernel from the Hub: at import on a CPU with AVX512-BF16, and at first use on macOS 26."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "kernels-community" not in str(record.msg)
+
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    logger.addFilter(is_news)
+    try:
+        with hub.without_hub_kernels():
+            module = importlib.import_module("bitsandbytes")
+    finally:
+        logger.removeFilter(is_news)
+    if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):
+        vars(mps)["_kernel_load_failed"] = True
+    return module
 
 
 def quantization_support(machine: Machine, device: str, method: str) -> Support:

@@ -16,6 +16,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
 
+from nbtoolkit.hardware.quantization import import_bitsandbytes
+
 _Operation = Callable[..., torch.Tensor]
 
 
@@ -69,9 +71,15 @@ def flash_attn(device: str) -> None:
     compare(device, torch.float16, [(2, 4, 64, 64)] * 3, tried, _causal, 3e-2)
 
 
-def quantized(method: str, device: str) -> None:
-    import bitsandbytes as bnb
+def triton(device: str) -> None:
+    """Starting Triton's driver compiles C, which takes a compiler and Python's headers. Slim images have neither."""
+    from triton.runtime import driver
 
+    driver.active.get_current_target()
+
+
+def quantized(method: str, device: str) -> None:
+    bnb = import_bitsandbytes()
     weight = torch.randn(128, 128) / 12
     dtype = torch.float32 if device == "cpu" else torch.float16
     if method == "nf4":
@@ -92,7 +100,8 @@ TRIALS: dict[str, Callable[[str], Any]] = {
     "bf16": partial(matmul, torch.bfloat16),
     "flash_sdpa": flash_sdpa,
     "flash_attn": flash_attn,
-    "bitsandbytes": lambda device: __import__("bitsandbytes"),
+    "triton": triton,
+    "bitsandbytes": lambda device: import_bitsandbytes(),
     "nf4": partial(quantized, "nf4"),
     "int8": partial(quantized, "int8"),
 }

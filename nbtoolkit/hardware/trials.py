@@ -39,6 +39,7 @@ def trial_names(machine: Machine, device: str) -> list[str]:
     names = ["fp32", "fp16", "bf16"]
     names += ["flash_sdpa"] * (device != "mps")
     names += ["flash_attn"] * (device.startswith("cuda") and "flash-attn" in machine.packages)
+    names += ["triton"] * (machine.backend(device) == "CUDA" and machine.os == "linux")
     return names + ["bitsandbytes", "nf4", "int8"] * ("bitsandbytes" in machine.packages)
 
 
@@ -137,7 +138,11 @@ def cached_trials(machine: Machine, device: Device) -> dict[str, str] | None:
 
 def fresh_trials(machine: Machine, device: Device, *, env: Mapping[str, str] | None = None) -> dict[str, str]:
     """Run a device's trials and cache them."""
-    child_env = {**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    paths = [
+        *filter(None, sys.path),
+        str(Path(__file__).parents[2]),
+    ]  # The last serves a checkout that is not installed.
+    child_env = {**(os.environ if env is None else env), "PYTHONPATH": os.pathsep.join(paths)}
     try:
         results = run_trials(device.id, trial_names(machine, device.id), env=child_env)
     except OSError:  # No process could be started, so the rules decide.

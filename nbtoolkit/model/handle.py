@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbtoolkit import hardware, markup
+from nbtoolkit import hardware, hub, markup
 from nbtoolkit.data import ChatFormat
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.model.noise import int8_notice_once
@@ -107,14 +107,17 @@ class Model:
         with contextlib.ExitStack() as stack:
             stack.enter_context(hardware.explained())
             stack.enter_context(hardware.cpu_threads(plan.machine))
+            stack.enter_context(hub.without_hub_kernels())
             stack.enter_context(int8_notice_once())
             stack.enter_context(torch.set_grad_enabled(training))
             device = torch.device(plan.device)
             if device.type in ("cuda", "xpu"):  # Triton and bitsandbytes launch on the current device.
                 stack.enter_context(torch.get_device_module(device).device(device))
             if hardware.use_tf32(plan.machine, plan.device):
-                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-                torch.set_float32_matmul_precision("high")
+                # torch raises once anyone has set an `fp32_precision`, as transformers does; that setting then stands.
+                with contextlib.suppress(RuntimeError):
+                    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                    torch.set_float32_matmul_precision("high")
             if self.has_adapter and not adapter:
                 stack.enter_context(module.disable_adapter())
             if self._parked:

@@ -121,7 +121,7 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
     plan = model.plan
     hardware.guard_bitsandbytes()
     try:
-        with hardware.explained(), hub.hub_errors(plan.model), bars_as_events(progress):
+        with hardware.explained(), hub.hub_errors(plan.model), hub.without_hub_kernels(), bars_as_events(progress):
             module, found = AutoModelForCausalLM.from_pretrained(
                 hub.locate(plan.model),
                 revision=plan.revision,

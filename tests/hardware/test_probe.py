@@ -172,3 +172,18 @@ def test_a_broken_bitsandbytes_is_hidden_from_peft(tmp_path):
     )
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert output == "OSError: libcudart.so.12: cannot open shared object file True None\n"
+
+
+def test_bitsandbytes_gets_no_kernel_from_the_hub(tmp_path):
+    files = {
+        "kernels.py": "def get_kernel(name): print('fetched')",
+        "bitsandbytes/__init__.py": "import bitsandbytes.backends.mps.ops, contextlib, kernels\n"
+        "with contextlib.suppress(Exception): kernels.get_kernel('kernels-community/quantization-bitsandbytes')",
+        "bitsandbytes/backends/mps/ops.py": "_kernel_load_failed = False",
+    }
+    tree(tmp_path, files)
+    code = (
+        "from nbtoolkit.hardware import guard_bitsandbytes as guard; print(guard());"
+        "from bitsandbytes.backends.mps import ops; print(ops._kernel_load_failed)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "None\nTrue\n"

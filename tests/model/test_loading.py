@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nbtoolkit as nbt
+from nbtoolkit import hardware, hub
 from nbtoolkit.model import loading, noise, residents
 from tests.pipeline import Events, colours, loaded, trained, with_random_adapter
 from tests.step.reference import assert_close, ours, random_rows
@@ -49,8 +50,25 @@ def test_four_bit_weights_are_never_repacked(tiny_model, monkeypatch):
     assert not layer.support_avx512bf16_for_cpu and torch.equal(layer.weight.data, before)
 
 
-def test_no_kernels_are_fetched_from_the_hub(tiny_model):
-    assert not loaded(tiny_model()).module.use_kernels
+def test_no_kernels_are_fetched_from_the_hub(tiny_model, monkeypatch):
+    from transformers import LlamaForCausalLM
+
+    folder, refused, real = tiny_model(rms_norm_eps=2e-6), [], LlamaForCausalLM.post_init
+    monkeypatch.setattr(
+        LlamaForCausalLM, "post_init", lambda self: refused.append(hub._kernels_are_refused.get()) or real(self)
+    )
+    assert not loaded(folder).module.use_kernels
+    assert refused == [True, True], "when it is planned and when it is loaded"
+
+
+def test_a_precision_set_by_torchs_newer_interface_stands(tiny_model, monkeypatch):
+    def mixed():
+        raise RuntimeError("you have used mix of the legacy and new APIs to set the matmul precision")
+
+    model = loaded(tiny_model())
+    monkeypatch.setattr(hardware, "use_tf32", lambda machine, device: True)
+    monkeypatch.setattr(torch, "get_float32_matmul_precision", mixed)
+    assert isinstance(nbt.generate(model, "Hi", max_new_tokens=1), str)
 
 
 def test_int8_logs_its_notice_once(tiny_model, caplog, monkeypatch):
