@@ -7,7 +7,11 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from nbtoolkit import hub
 from nbtoolkit.errors import ToolkitError
+
+# In the names of the modules that mix tokens, by attention or otherwise.
+_MIXING_WORDS = ("attn", "attention", "mixer", "mamba", "conv.")
 
 _known: dict[str, Anatomy] = {}
 
@@ -65,6 +69,7 @@ class Anatomy:
     """How many tensors of the MLP's width its activation function keeps."""
     supports_sdpa: bool
     supports_flash: bool
+    layers_share_weights: bool
 
     @property
     def parameters(self) -> int:
@@ -83,12 +88,12 @@ def skeleton_of(config: Any, trust_remote_code: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
     try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"), hub.without_hub_kernels():
             options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
             return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
     except Exception as error:
         raise ToolkitError(
-            f"transformers cannot build {config.name_or_path} from its config: {error} "
+            f"transformers cannot build {config.name_or_path} from its config: {str(error).strip().rstrip('.')}. "
             "Check config.json, and install what the message asks for."
         ) from error
 
@@ -96,7 +101,7 @@ def skeleton_of(config: Any, trust_remote_code: bool) -> Any:
 def _measure(model: Any) -> Anatomy:
     from nbtoolkit.step.modules import decoder_layers
 
-    text = model.config.get_text_config()
+    text = _widest(model.config.get_text_config())
     names = {module: name for name, module in model.named_modules()}
     stack = decoder_layers(model)
     embedding = model.get_input_embeddings().weight
@@ -128,7 +133,21 @@ def _measure(model: Any) -> Anatomy:
         activation_tensors=4 if activation in ("gelu_new", "gelu_fast") else 1,  # These are written out in Python.
         supports_sdpa=bool(model._supports_sdpa) and not has_softcap,
         supports_flash=bool(getattr(model, "_supports_flash_attn", False)),
+        layers_share_weights=len(list(stack.parameters())) < sum(len(list(layer.parameters())) for layer in stack),
     )
+
+
+def _widest(text: Any) -> Any:
+    """A config whose sizes differ from layer to layer, as Gemma 4's, refuses to give them. This has each largest."""
+    if not getattr(text, "is_heterogeneous", False):
+        return text
+    configs = list(text.per_layer_config)
+    widest = copy.copy(configs[0])
+    for name in text.per_layer_attributes:
+        sizes = [size for config in configs if type(size := getattr(config, name, None)) is int]
+        if sizes:
+            setattr(widest, name, max(sizes))
+    return widest
 
 
 def _largest(value: int | list[int] | None) -> int:
@@ -154,7 +173,7 @@ def _layer(layer: Any, names: dict[Any, str], text: Any, hidden: int, attention:
         for child in found:
             outputs, inputs = child.weight.shape if isinstance(child, nn.Linear) else child.weight.shape[::-1]
             local = names[child].removeprefix(names[layer]) + type(parent).__name__.lower()
-            in_attention = any(word in local for word in ("attn", "attention", "mixer", "conv."))
+            in_attention = "router" not in local and any(word in local for word in _MIXING_WORDS)
             linears.append(
                 Linear(names[child], inputs, outputs, in_attention, (names[parent], inputs, child is found[-1]))
             )

@@ -12,10 +12,12 @@ from nbtoolkit.data import Data, Tokenized, has_fallback_template, load_tokenize
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Listener, ignore
 from nbtoolkit.hardware import Machine
+from nbtoolkit.hardware.choices import trial_failure
 from nbtoolkit.hardware.storage import folder_warning
 from nbtoolkit.planning.anatomy import Anatomy, anatomy_of
 from nbtoolkit.planning.fitting import Candidate, Room, fit
 from nbtoolkit.planning.memory import Estimator, Setup
+from nbtoolkit.planning.obstacles import offload_obstacle, quantization_obstacle
 from nbtoolkit.planning.plans import Blueprint, Plan
 from nbtoolkit.planning.reasons import ASKED, fitting_reasons, verdict
 from nbtoolkit.planning.targets import choose_targets
@@ -91,8 +93,8 @@ class _Planner:
         settings, reasons, estimator, room = self._situation(recipe, anatomy)
         work = estimator.work
         chosen, tried = fit(recipe, estimator, room)
-        support = hardware.quantization_support(self.machine, settings.device, "nf4")
-        reasons |= fitting_reasons(recipe, chosen, tried, "" if room.can_quantize else f"None: {support.reason}")
+        no_nf4 = self._no_quantization(settings.device, anatomy, "nf4")
+        reasons |= fitting_reasons(recipe, chosen, tried, f"None: {no_nf4}" if no_nf4 else "")
 
         def would_fit(**fields: Any) -> bool:
             try:
@@ -166,6 +168,7 @@ class _Planner:
             native = hardware.dtype_support(machine, device.value, dtype.value).level == "native"
             # trl's kernel is used where Triton comes with torch and works well: on RDNA2 it can end the process.
             triton = machine.backend(device.value) == "CUDA" and dtype.value == "bf16" and native
+            triton = triton and machine.os == "linux" and not trial_failure(machine.device(device.value), "triton")
             backend = Backend(
                 is_cpu=device.value == "cpu",
                 dtype=dtype.value,
@@ -173,7 +176,7 @@ class _Planner:
                 attention=attention.value,
                 attention_is_explicit=recipe.attention != "auto",
                 efficient_sdpa=efficient,
-                triton=triton and machine.os == "linux",
+                triton=triton,
             )
             options, fast_reason = choose_options(
                 self.config, backend, lora_dropout=recipe.lora_dropout, longest_row=work.longest_row
@@ -214,13 +217,16 @@ class _Planner:
 
     def _room(self, recipe: Recipe, device: str, anatomy: Anatomy, process_bytes: int) -> Room:
         machine = self.machine
-        support = {name: hardware.quantization_support(machine, device, name) for name in QUANTIZATIONS[1:]}
-        possible = [name for name, found in support.items() if found.level != "unavailable"]
+        obstacles = {name: self._no_quantization(device, anatomy, name) for name in QUANTIZATIONS[1:]}
+        possible = [name for name, obstacle in obstacles.items() if not obstacle]
         if recipe.quantization not in ("auto", "none", *possible):
             raise ToolkitError(
-                f"{recipe.quantization} cannot be used on {device}: {support[recipe.quantization].reason} "
+                f"{recipe.quantization} cannot be used on {device}: {obstacles[recipe.quantization]} "
                 f"Choose from: {', '.join(['auto', 'none', *possible])}."
             )
+        no_offload = offload_obstacle(self.config, anatomy)
+        if recipe.offload is True and no_offload:
+            raise ToolkitError(f"offload=True cannot be used: {no_offload} Set offload to False or 'auto'.")
         first, devices, counts = machine.device(device), [device], []
         if self.device_map:
             places = [self.device_map[layer.name] for layer in anatomy.layers]
@@ -235,9 +241,13 @@ class _Planner:
             devices={name: min(self._free(name), limit or self._free(name)) for name in devices},
             host_bytes=self._free("cpu") - process_bytes,
             can_quantize="nf4" in possible,
-            can_offload=device != "cpu" and not first.integrated,
+            can_offload=device != "cpu" and not (first.integrated or no_offload),
             layer_counts=tuple(counts),
         )
+
+    def _no_quantization(self, device: str, anatomy: Anatomy, method: str) -> str | None:
+        support = hardware.quantization_support(self.machine, device, method)
+        return support.reason if support.level == "unavailable" else quantization_obstacle(self.config, anatomy, method)
 
     def _free(self, name: str) -> int:
         device = self.machine.device(name)

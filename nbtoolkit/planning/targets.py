@@ -38,7 +38,7 @@ def choose_targets(anatomy: Anatomy, requested: str | tuple[str, ...]) -> Target
             "Attention layers only: in a mixture of experts, all-linear would also adapt each expert and the router."
         )
     else:
-        reason = f"Every linear layer of the decoder: {', '.join(_leaves(linears))}."
+        reason = f"Every linear layer of the decoder that takes an adapter: {', '.join(_leaves(linears))}."
     if not linears:
         raise ToolkitError("This model has no linear layer that LoRA can adapt. Choose another architecture.")
     names, leaves = frozenset(item.name for item in linears), _leaves(linears)
