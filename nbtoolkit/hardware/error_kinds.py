@@ -10,11 +10,12 @@ _GPU_MEMORY = (
     r"|rocblas_status_memory_error|miopenStatusAllocFailed|CUDA_ERROR_OUT_OF_MEMORY|OUT_OF_DEVICE_MEMORY"
     r"|HSA_STATUS_ERROR_OUT_OF_RESOURCES|(UR_RESULT|PI)_ERROR_OUT_OF_RESOURCES|invalid buffer size: [\d.]+ [GM]i?B"
     r"|kIOGPUCommandBufferCallbackErrorOutOfMemory|out of memory at line \d+ in file"
+    r"|would exceed allowed memory|out of device memory|can ?not allocate memory block|NVML_SUCCESS == .{0,80}Allocator"
 )
 _HOST_MEMORY = (
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|\b(Arrow|_?Array)?MemoryError\b|cannot allocate memory"
     r"|bad_alloc|bad allocation|OUT_OF_HOST_MEMORY|unable to allocate [\d.]+ [KMGT]iB|paging file is too small"
-    r"|OOMKilled|oom[-_]kill|out of memory: kill"
+    r"|OOMKilled|\boom[-_]kill|out of memory: kill|using all available RAM"
 )
 OUT_OF_MEMORY = f"{_GPU_MEMORY}|{_HOST_MEMORY}"
 
@@ -47,21 +48,24 @@ KINDS = {
         "flash-attn is missing, was built for another torch, or does not support this card, dtype or model.", _SDPA
     ),
     r"no available kernel\. aborting|no viable backend for scaled_dot|does not support an attention implementation"
-    r"|attention on .{0,30}GPU is still experimental|cutlassF: no kernel found": _error(
+    r"|attention on .{0,30}GPU is still experimental|cutlassF: no kernel found|Accelerated SDPA only supports": _error(
         "SDPA has no fused kernel for this card, dtype or model.", 'recipe = recipe.replace(attention="eager")'
     ),
     r"libbitsandbytes|bitsandbytes.{0,80}(without GPU support|not compiled|native library|is required|binary not found)"
     r"|CUDA setup failed|(requires|using) .{0,50}bitsandbytes|No module named .{1,2}bitsandbytes"
     r"|CPU-only version of bits"
     r"|metadata was found for bitsandbytes|(CUDA|ROCm) binary not found|cublasLt (ran into an|encountered) error"
-    r"|at line \d+ in file \S*(ops|pythonInterface)\.(cu|hip|cpp)|no attribute 'c(quantize|dequantize|get_col)": _error(
+    r"|at line \d+ in file \S*(ops|pythonInterface)\.(cu|hip|cpp)|no attribute 'c(quantize|dequantize|get_col)"
+    r"|undefined symbol: c(quantize|dequantize|get_col|adam|igemm)|str2optimizer|No module named 'triton\.ops'"
+    r"|not available for bitsandbytes|latest version of bitsandbytes|module 'bitsandbytes\S*' has no attribute"
+    r"|'(MatmulLtState|Int8Params|Params4bit)' object has no attribute|GPU is needed for quantization": _error(
         "bitsandbytes is missing, too old, or has no binary for this torch build and card. Only quantization needs it.",
         f'{INSTALL_BITSANDBYTES}\n# or do without it: quantization="none"',
         restart=True,
     ),
     r"invalid device function|hipError(NoBinaryForGpu|InvalidDeviceFunction|InvalidImage)|TensileLibrary"
-    r"|HSA_STATUS_ERROR_INVALID_ISA"
-    r"|HIP error: (no kernel image|the operation cannot be performed in the present)": _error(
+    r"|HSA_STATUS_ERROR_INVALID_ISA|hipErrorSharedObjectInitFailed|shared object initialization failed"
+    r"|HIP error: (no kernel image|device kernel image|the operation cannot be performed in the present)": _error(
         "This torch build has no code for the card, or on AMD the integrated GPU was taken instead.",
         f"{_DOCTOR}\n# prints the build, HSA_OVERRIDE_GFX_VERSION or HIP_VISIBLE_DEVICES that this machine needs",
         restart=True,
@@ -81,7 +85,7 @@ KINDS = {
         restart=True,
     ),
     r"/dev/(kfd|dri)\S*.{0,40}(permission denied|not permitted)|permission denied.{0,10}/dev/(kfd|dri)"
-    r"|unable to open /dev/kfd|not member of .(render|video). group": _error(
+    r"|unable to open /dev/kfd(?!.{0,20}no such file)|not member of .(render|video). group": _error(
         "This user may not open the GPU's device nodes, /dev/kfd and /dev/dri.",
         GRANT_ACCESS,
         restart=True,
@@ -94,7 +98,8 @@ KINDS = {
         restart=True,
     ),
     r"found no NVIDIA driver|no (cuda|hip|xpu) (gpus|devices) are available|no (cuda|rocm)-capable device"
-    r"|hipErrorNoDevice"
+    r"|hipErrorNoDevice|ROCk module is NOT loaded|/dev/kfd.{0,20}no such file|Tensile host: No devices found"
+    r"|communicate with the NVIDIA driver|unexpected error from (cuda|hip)GetDeviceCount"
     r"|CUDA unknown error|CUDA driver initialization failed|but torch.cuda.is_available\(\) is False": _error(
         "torch sees no GPU: the driver is missing, a mask hides the card, or the build is for another make.",
         _DOCTOR,
@@ -113,31 +118,45 @@ KINDS = {
         "for weight in model.parameters():\n    if weight.requires_grad:\n        weight.data = weight.data.float()",
     ),
     r"(doesn't|does not) support (bf16|bfloat16)|(bfloat16|bf16) is (not|only) supported"
-    r"|unsupported ScalarType BFloat16"
+    r"|unsupported ScalarType BFloat16|convert BFloat16 to the MPS backend|CUBLAS_STATUS_NOT_SUPPORTED.{0,200}16BF"
     r"|feature '\.?bf16' requires|not implemented for '(BFloat16|Half)'"
     r"|(bf16|fp16) mixed precision.{0,40}(requires|only)"
     r"|tf32.{0,3} requires ampere": _error(
         "This device does not support the dtype that was asked for. trl asks for bf16 unless it is told otherwise.",
         f"{_AUTO_DTYPE}\n# gives fp16 on cards without bf16, and fp32 on such CPUs; in trl, set both bf16 and fp16",
     ),
+    r"expected all tensors to be on the same device|placeholder storage has not been allocated on MPS"
+    r"|must have its parameters and buffers on device|can't train a model that has been loaded .{0,60}device"
+    r"|tensors need to be on the same GPU|input type \(torch\.\w+\) and weight type \(torch\.cuda"
+    r"|input type \(torch\.cuda\S+ and weight type \(torch\.\w+\)": _error(
+        "The model and its inputs are on different devices, or several GPUs were used where one was meant.",
+        "inputs = inputs.to(model.device)\n# or show torch one GPU only: CUDA_VISIBLE_DEVICES=0, HIP_VISIBLE_DEVICES=0",
+    ),
     r"(to|must|should) have the same dtype|expected scalar type \w+ but found|expected dtype \S+ (for .{0,12})?but got"
-    r"|input type \(.{0,40}\) and (weight|bias) type|dtypes? (must )?match|same element type|mixed dtype": _error(
+    r"|input type \(.{0,40}\) and (weight|bias) type|dtypes? (must )?match|same element type|mixed dtype"
+    r"|found dtype \w+ but expected|match query('s)? dtype": _error(
         "Tensors of two dtypes met, as when fp32 adapters or norms run with 16-bit weights outside autocast.",
         "# nbt.generate does this for you\n"
         "with torch.autocast(model.device.type, dtype=torch.bfloat16):  # or float16\n"
         "    output = model.generate(**inputs)",
     ),
-    r"probability tensor contains either|loss scale.{0,30}minimum": _error(
+    r"probability tensor contains either|loss scale.{0,30}minimum|to type \w+::Half without overflow": _error(
         "The model's output is NaN or infinite: fp16 overflowed, or training diverged.",
         'recipe = recipe.replace(dtype="fp32", learning_rate=1e-4)  # or bf16, where it is native',
     ),
-    r"expected all tensors to be on the same device|placeholder storage has not been allocated on MPS"
-    r"|must have its parameters and buffers on device|can't train a model that has been loaded .{0,60}device": _error(
-        "The model and its inputs are on different devices, or several GPUs were used where one was meant.",
-        "inputs = inputs.to(model.device)\n# or show torch one GPU only: CUDA_VISIBLE_DEVICES=0, HIP_VISIBLE_DEVICES=0",
+    r"modules are dispatched on the CPU or the disk|offload the whole model to the disk|need an .offload_dir"
+    r"|modules offloaded to cpu or disk|cannot copy out of meta tensor|on device meta - expected device": _error(
+        "The model did not fit in the GPU's memory, so some of its weights were left on the CPU, on disk or unloaded.",
+        'recipe = recipe.replace(quantization="nf4", offload=True)',
     ),
-    r"modules are dispatched on the CPU or the disk|offload the whole model to the disk": _error(
-        "The model does not fit in the GPU's memory, even quantized.", "recipe = recipe.replace(offload=True)"
+    r"not supported for .[48]-bit. (or|bits)|cannot cast a bitsandbytes model|quantization state not initialized"
+    r"|quantization only supports 16/32-bit floats|cannot be multiplied \(\d+x\d+ and (1x\d{5,}|\d{5,}x1)\)": _error(
+        "Quantized weights were moved, cast or used as a plain matrix, which their packed form does not allow.",
+        "model = nbt.quantize(nbt.load(recipe))  # choose device and dtype in the recipe, and call no .to() or .half()",
+    ),
+    r"cannot merge LoRA layers when the model is (loaded in|\w+ quantized)": _error(
+        "An adapter cannot be merged into quantized weights.",
+        'nbt.export(model, "merged", format="merged")  # merges it into dequantized weights',
     ),
     r"device-side assert|srcIndex < srcSelectDimSize|index out of range in self": _error(
         "An index is out of range: usually a token beyond the model's vocabulary, or a row beyond its longest length.",
@@ -145,16 +164,37 @@ KINDS = {
         restart=True,
     ),
     r"memory access fault by GPU|illegal memory access|HSA_STATUS_ERROR_(MEMORY|EXCEPTION)|GPU hang"
-    r"|illegal instruction was"
+    r"|illegal instruction was|error: misaligned address|launch timed out|uncorrectable ECC error"
     r"|unspecified launch failure|_ERROR_DEVICE_LOST|hipError(IllegalAddress|LaunchFailure)": _error(
         "A kernel crashed on the GPU. On AMD, a wrong HSA_OVERRIDE_GFX_VERSION or an old driver is the usual cause.",
         _DOCTOR,
         restart=True,
     ),
-    r"(cu|hip|roc)blas_status_(not_initialized|internal_error|execution_failed)": _error(
+    r"((cu|hip|roc)blas|cudnn)_status_(not_initialized|internal_error|execution_failed)"
+    r"|unable to find an engine to execute": _error(
         "The GPU's matrix library failed: memory is nearly full, or the build does not match the card.",
         _DOCTOR,
         restart=True,
+    ),
+    r"miopenStatusInternalError|MIOpen.{0,80}(unwritable|database|sqlite)": _error(
+        "MIOpen failed, most often because its cache is on a shared or read-only file system.",
+        'export MIOPEN_USER_DB_PATH="/tmp/miopen-$USER" MIOPEN_CUSTOM_CACHE_DIR="/tmp/miopen-$USER"',
+        restart=True,
+    ),
+    r"failed to find C compiler|Python\.h: No such file|working triton installation|No module named 'triton'"
+    r"|cuda_utils\S*\.so.{0,600}non-zero exit status|out of resource: shared memory": _error(
+        "Triton cannot build a kernel: it or a C compiler or Python's headers are missing, or the card is too small.",
+        "sudo apt install gcc python3-dev\n# or do without Triton: recipe = recipe.replace(fast=False)",
+        restart=True,
+    ),
+    r"re-initialize (CUDA|XPU) in forked": _error(
+        "A process was forked after this one had started the GPU.",
+        'nbt.launch(recipe, "data.jsonl")  # starts fresh processes; in your own code, use the "spawn" start method',
+    ),
+    r"\b[NR]CCL (error|WARN)|nccl(System|Internal|Remote|Unhandled\w+)Error|ncclInvalidUsage"
+    r"|collective operation timeout": _error(
+        "The GPUs' processes cannot talk to one another: one has died, two share a card, or their link is blocked.",
+        "export NCCL_DEBUG=INFO NCCL_P2P_DISABLE=1\n# the first logs the cause; start at most one process for each GPU",
     ),
     r"not (currently )?(implemented|supported) (for|on) the MPS": _error(
         "torch lacks this operation on Apple GPUs.", set_variable("PYTORCH_ENABLE_MPS_FALLBACK", "1"), restart=True
@@ -178,12 +218,14 @@ KINDS = {
         restart=True,
     ),
     r"(numpy.dtype|pyarrow\S+) size changed|compiled using NumPy 1|cannot import name .{0,60} from "
-    r"'(transformers|peft|trl|accelerate|huggingface_hub)|(Trainer|SFTConfig)\S* got an unexpected keyword": _error(
+    r"'(transformers|peft|trl|accelerate|huggingface_hub)"
+    r"|(Trainer|TrainingArguments|(SFT|Lora)Config|Accelerator)\S* got an unexpected keyword"
+    r"|Transformers does not recognize this architecture": _error(
         "Package versions do not match, or a package was upgraded while this kernel had it loaded.",
         "pip install --upgrade transformers peft trl accelerate datasets",
         restart=True,
     ),
-    r"lib(cud|cublas|nccl|nvJit|amdhip|hipblas|rocblas|hsa|torch)\S*: (cannot open shared|undefined symbol)": _error(
+    r"lib(cu|nccl|rccl|nv|amdhip|hip|roc|MIOpen|hsa|torch|c10)\S*: (cannot open shared|undefined symbol)": _error(
         "A GPU library is missing or of another version: a package was built for another CUDA or ROCm than torch.",
         f"{_DOCTOR}\n# also try without LD_LIBRARY_PATH, which can put the system's libraries before torch's",
         restart=True,
@@ -197,9 +239,22 @@ KINDS = {
         "Quantized weights were made trainable; only an adapter on top of them can be.",
         "model = peft.get_peft_model(model, peft.LoraConfig(target_modules='all-linear'))",
     ),
-    r"cannot perform fine-tuning on purely quantized|does not require grad and does not have a grad_fn": _error(
+    r"cannot perform fine-tuning on purely quantized|does not require grad and does not have a grad_fn"
+    r"|no inf checks were recorded|none of the inputs have requires_grad=True": _error(
         "Nothing in the model is trainable: no adapter is active, or checkpointing cut the gradient off.",
         "model.enable_input_require_grads()  # and load an adapter with is_trainable=True",
+    ),
+    r"does not have a padding token": _error(
+        "The tokenizer has no padding token, which a batch of uneven rows needs.",
+        "tokenizer.pad_token = tokenizer.eos_token  # nbtoolkit's own functions need none",
+    ),
+    r"chat_template is not set": _error(
+        "The tokenizer has no chat template, as is usual for a base model.",
+        "tokenizer = nbt.load(recipe).tokenizer  # has a simple template; or choose the model's instruct variant",
+    ),
+    r"state_dict for Peft\w+: size mismatch": _error(
+        "The adapter was trained on another base model, or with another rank or vocabulary.",
+        "model = nbt.load_run(run.directory)  # loads an adapter with the base model that it was trained on",
     ),
     r"target modules? .{0,200}not found in the base model|please specify .target_modules": _error(
         "The model has no layers of the names given to LoRA.", 'recipe = recipe.replace(lora_targets="all-linear")'

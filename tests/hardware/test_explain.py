@@ -14,11 +14,28 @@ SHORTAGES = [
     "CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`",
     "Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
     "Invalid buffer size: 14.25 GB",
+    "Allocation on device 0 would exceed allowed memory. (out of memory)",
+    "Allocation is out of device memory on current platform.",
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830',
     "std::bad_alloc",
     "[Errno 12] Cannot allocate memory",
 ]
 # An error line, and words from its explanation.
 WORDINGS = {
+    "invalid dtype for bias - should match query's dtype": "autocast",
+    "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) should be the same": "different devices",
+    "Unable to open /dev/kfd read-write: No such file or directory": "sees no GPU",
+    "HIP error: shared object initialization failed": "no code",
+    "No module named 'triton.ops'": "bitsandbytes",
+    "mat1 and mat2 shapes cannot be multiplied (4096x4096 and 1x8388608)": "packed",
+    "Cannot merge LORA layers when the model is loaded in 8-bit mode": "merged",
+    "Cannot copy out of meta tensor; no data!": "did not fit",
+    "Failed to find C compiler. Please specify via CC environment variable.": "Triton",
+    "miopenStatusInternalError": "MIOpen",
+    "Cannot re-initialize CUDA in forked subprocess": "forked",
+    "NCCL error in: ProcessGroupNCCL.cpp:1275, unhandled system error": "talk",
+    "Asking to pad but the tokenizer does not have a padding token.": "padding",
+    "LoraConfig.__init__() got an unexpected keyword argument 'use_dora'": "versions",
     "expected mat1 and mat2 to have the same dtype, but got: float != c10::BFloat16": "autocast",
     "expected scalar type Half but found Float": "autocast",
     "Input type (float) and bias type (c10::Half) should be the same": "autocast",
@@ -100,7 +117,9 @@ def test_other_errors_pass_untouched(error):
     assert caught.value is error
 
 
-@pytest.mark.parametrize("text", ["", "Loading checkpoint shards", "the ship is out of memory foam", None])
+@pytest.mark.parametrize(
+    "text", ["", "Loading checkpoint shards", "the ship is out of memory foam", "zoom-kill.csv", None]
+)
 def test_unknown_text_gives_none(text):
     assert explain(text) is None
 
