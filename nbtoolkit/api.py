@@ -16,7 +16,7 @@ from nbtoolkit import display, hardware
 from nbtoolkit.display import ProgressOption, listening
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.files import PathLike
-from nbtoolkit.recipe import Recipe
+from nbtoolkit.recipe import Recipe, as_recipe
 from nbtoolkit.suggestions import SUGGESTED
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def plan(
     from nbtoolkit.model import residents
     from nbtoolkit.planning import make_plan
 
-    recipe = _recipe(recipe)
+    recipe = as_recipe(recipe)
     rows = None if data is None else load_data(data, progress=progress)
     target = hardware.probe() if machine is None else hardware.named_machine(machine)
     with listening(progress) as listener:
@@ -96,8 +96,8 @@ def fit_table(
     from nbtoolkit.model import residents
     from nbtoolkit.planning.tables import FitTable
 
-    recipes = [_recipe(model).replace(**fields) for model in ([models] if isinstance(models, str | Recipe) else models)]
-    named = [hardware.probe()] if machines is None else [machines] if isinstance(machines, str) else machines
+    recipes = [as_recipe(model).replace(**fields) for model in _one_or_many(models)]
+    named = [hardware.probe()] if machines is None else _one_or_many(machines)
     return FitTable(
         recipes, [(machine, residents.occupancy(machine)) for machine in map(hardware.named_machine, named)]
     )
@@ -210,7 +210,7 @@ def load_run(directory: PathLike | Run, *, progress: ProgressOption = "auto", **
     from nbtoolkit.training import reopening
     from nbtoolkit.training.run import Run
 
-    run = Run.open(directory.directory if isinstance(directory, Run) else directory)
+    run = Run.open(directory.directory if isinstance(directory, Run) else _folder(directory, "a run's folder"))
     with listening(progress) as listener:
         return reopening.load_run(run, listener, changes, cell=display.current_cell())
 
@@ -219,7 +219,7 @@ def list_runs(directory: PathLike = "runs") -> RunList:
     """The runs in a folder, oldest first. A notebook shows them as a table with their loss curves."""
     from nbtoolkit.widgets.run_list import RunList
 
-    return RunList(directory)
+    return RunList(_folder(directory, "a folder of runs"))
 
 
 @_releasing
@@ -291,17 +291,17 @@ def launch(
     from nbtoolkit import cluster
 
     with listening(progress) as listener:
-        return cluster.start(_recipe(recipe), data_path, listener, target=target, processes=processes, **options)
+        return cluster.start(as_recipe(recipe), data_path, listener, target=target, processes=processes, **options)
 
 
-def _recipe(recipe: object) -> Recipe:
-    if isinstance(recipe, str | os.PathLike):
-        return Recipe.load(recipe) if os.fspath(recipe).endswith(".toml") else Recipe(os.fspath(recipe))
-    if not isinstance(recipe, Recipe):
-        raise ToolkitError(
-            f"Expected a Recipe (such as panel.value) or a model's name, but got a {type(recipe).__name__}."
-        )
-    return recipe
+def _one_or_many(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _folder(path: object, what: str) -> PathLike:
+    if not isinstance(path, str | os.PathLike):
+        raise ToolkitError(f"Expected the path of {what}, but got a {type(path).__name__}.")
+    return path
 
 
 def _model(model: object) -> Model:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import numbers
 import os
 import re
@@ -26,6 +25,22 @@ DTYPES = ("bf16", "fp16", "fp32")
 QUANTIZATIONS = ("none", "nf4", "fp4", "int8")
 ATTENTIONS = ("sdpa", "eager", "flash_attention_2")
 TRACKERS = ("tensorboard", "mlflow", "wandb")
+
+# What peft, trl and transformers call a setting, and what to write here.
+_ELSEWHERE = {
+    "r": "Use lora_rank.",
+    "lr": "Use learning_rate.",
+    "target_modules": "Use lora_targets.",
+    "num_train_epochs": "Use epochs.",
+    "attn_implementation": "Use attention.",
+    "device_map": "Use device.",
+    **dict.fromkeys(("bf16", "fp16"), "Use dtype."),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit"), "Use quantization."),
+    **dict.fromkeys(
+        ("per_device_train_batch_size", "gradient_accumulation_steps"),
+        "Use batch_size, the rows in an optimiser step; it is split to fit by itself.",
+    ),
+}
 
 Auto = Literal["auto"]
 
@@ -67,8 +82,12 @@ class Recipe:
     fast: bool = True
     trust_remote_code: bool = False
 
-    def __new__(cls, *args: object, **fields: object) -> Self:
+    def __new__(cls, /, *args: object, **fields: object) -> Self:
         for name in fields:
+            if name in _ELSEWHERE:
+                raise ToolkitError(
+                    f"Unknown Recipe field {name!r}. {_ELSEWHERE[name]} Choose from: {', '.join(_CHECKS)}."
+                )
             if name not in _CHECKS:
                 raise not_one_of("Recipe field", name, _CHECKS)
         return super().__new__(cls)
@@ -90,7 +109,7 @@ class Recipe:
     def load(cls, path: PathLike) -> Recipe:
         try:
             fields = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             raise ToolkitError(f"Cannot read the recipe {path}: {error}. A recipe is a TOML file in UTF-8.") from error
         version = fields.pop("format", FORMAT)
         if version != FORMAT:
@@ -112,6 +131,17 @@ class Recipe:
 
     def _repr_html_(self) -> str:
         return markup.code(repr(self))
+
+
+def as_recipe(recipe: object) -> Recipe:
+    """A Recipe as it is, or the one for a model's name or in a .toml file."""
+    if isinstance(recipe, str | os.PathLike):
+        return Recipe.load(recipe) if os.fspath(recipe).endswith(".toml") else Recipe(os.fspath(recipe))
+    if not isinstance(recipe, Recipe):
+        raise ToolkitError(
+            f"Expected a Recipe (such as panel.value) or a model's name, but got a {type(recipe).__name__}."
+        )
+    return recipe
 
 
 def parse_value(text: str) -> object:
@@ -142,7 +172,7 @@ def _text(accepted: str) -> _Check:
 
 def _one_of(*choices: str) -> _Check:
     def check(name: str, value: Any) -> str:
-        if value not in choices:
+        if not isinstance(value, str) or value not in choices:
             raise not_one_of(name, value, choices)
         return str(value)
 
@@ -152,7 +182,7 @@ def _one_of(*choices: str) -> _Check:
 def _number(accepted: str, test: Callable[[float], bool], *, whole: bool = False) -> _Check:
     def check(name: str, value: Any) -> float:
         is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-        if not (is_number and math.isfinite(value) and test(value)):
+        if not (is_number and abs(value) < 2**63 and test(value)):
             raise _refuse(name, value, accepted)
         return int(value) if isinstance(value, numbers.Integral) else float(value)
 
@@ -173,7 +203,7 @@ def _flag(accepted: str = "True or False") -> _Check:
 
 
 def _or(blank: str | None, check: _Check) -> _Check:
-    return lambda name, value: value if value == blank else check(name, value)
+    return lambda name, value: value if type(value) is type(blank) and value == blank else check(name, value)
 
 
 def _device(name: str, value: Any) -> str:
@@ -186,10 +216,14 @@ def _device(name: str, value: Any) -> str:
 def _size(name: str, value: Any) -> str | int | None:
     if value in (None, "auto"):
         return None
+    if isinstance(value, float) and abs(value) < 2**63:
+        value = int(value)
     try:
-        parse_bytes(value)
+        size = parse_bytes(value)
     except ToolkitError as error:
         raise ToolkitError(f"Recipe field {name}: {error}") from None
+    if size < 1024:  # Whoever writes 6 means 6 GiB.
+        raise _refuse(name, value, "at least 1KiB. A bare number counts bytes, so write a unit, as in '6GiB'")
     return value
 
 

@@ -86,3 +86,22 @@ def test_a_bad_file_is_named(text, words):
         Path("recipe.toml").write_text(text)
     with pytest.raises(ToolkitError, match=words):
         Recipe.load("recipe.toml")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"memory_limit": 6}, "6GiB"),
+        ({"memory_limit": "0.1b"}, "6GiB"),
+        ({"batch_size": 10**400}, "whole number"),
+        ({"learning_rate": float("nan")}, "above 0"),
+        ({"target_modules": ["q_proj"]}, "Use lora_targets"),
+    ],
+)
+def test_habits_from_elsewhere_and_extreme_numbers_are_named(fields, words):
+    with pytest.raises(ToolkitError, match=words):
+        Recipe("m", **fields)
+
+
+def test_a_memory_limit_may_be_a_float_of_bytes():
+    assert Recipe("m", memory_limit=6e9).memory_limit == 6_000_000_000

@@ -28,5 +28,5 @@ def model_from(args: argparse.Namespace) -> Model:
     folder = Path(args.source).expanduser()
     if folder.is_dir() and not (folder / "config.json").exists():
         return api.load_run(folder, **given)
-    # Answering needs far less memory than the training that a plan is made for.
-    return api.quantize(api.load(Recipe(args.source).replace(**given), force=True), progress=None)
+    # Answering needs far less memory than the training that a plan is made for, so a pending quantization stays so.
+    return api.load(Recipe(args.source).replace(**given), force=True)

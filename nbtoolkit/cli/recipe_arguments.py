@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from nbtoolkit.recipe import Recipe, parse_value
+from nbtoolkit.recipe import Recipe, as_recipe, parse_value
 
 _FIELDS = dataclasses.fields(Recipe)[1:]
 _TEXT = ("revision", "output_dir", "lora_targets", "report_to")
@@ -25,6 +25,5 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def recipe_from(args: argparse.Namespace) -> Recipe:
-    recipe = Recipe.load(args.model) if args.model.endswith(".toml") else Recipe(args.model)
     given = {field.name: getattr(args, field.name) for field in _FIELDS}
-    return recipe.replace(**{name: value for name, value in given.items() if value is not None})
+    return as_recipe(args.model).replace(**{name: value for name, value in given.items() if value is not None})

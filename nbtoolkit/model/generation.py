@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from nbtoolkit.data.messages import conversation, is_message
+from nbtoolkit.data.records import BadRecord
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Listener
 from nbtoolkit.model.answering import answer_tokens
@@ -25,6 +29,8 @@ def generate(
     stream: Callable[[str], object] | None,
 ) -> str | list[str]:
     check_token_limit(max_new_tokens)
+    if adapter not in (True, False):
+        raise ToolkitError(f"adapter is {adapter!r}, but must be True (the trained model) or False (the base model).")
     prompts, is_single = _as_list(prompt)
     if stream is not None and not (callable(stream) and is_single):
         raise ToolkitError("stream takes a function, which gets each new piece of one answer. Give one prompt with it.")
@@ -43,7 +49,7 @@ def generate(
 
 
 def check_token_limit(max_new_tokens: object) -> None:
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+    if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, numbers.Integral) or max_new_tokens < 1:
         raise ToolkitError(f"max_new_tokens is {max_new_tokens!r}, but must be a whole number from 1.")
 
 
@@ -58,20 +64,32 @@ def _as_list(prompt: Any) -> tuple[list[Any], bool]:
     if not isinstance(prompt, Iterable) or isinstance(prompt, bytes):
         raise ToolkitError(f"The prompt is {prompt!r:.80}, but must be {_FORMS}.")
     items = list(prompt)
-    is_conversation = bool(items) and all(isinstance(item, Mapping) and "role" in item for item in items)
+    is_conversation = items and all(
+        is_message(item) or (isinstance(item, Mapping) and "role" in item) for item in items
+    )
     return ([items], True) if is_conversation else (items, False)
 
 
 def _encode(model: Model, prompt: Any) -> list[int]:
     """A row of a Data is a prompt too: a closing answer is left off, and raw text is continued."""
     chat, tools = model._chat_format(), None
-    if isinstance(prompt, Mapping) and isinstance(prompt.get("text"), str):
-        return chat.encode_text(prompt["text"])
+    try:
+        json.dumps(prompt, ensure_ascii=False, skipkeys=True, default=str).encode()
+    except UnicodeEncodeError:
+        raise ToolkitError(f"The prompt {prompt!r:.80} is not valid Unicode. Read its source as UTF-8.") from None
+    if isinstance(prompt, Mapping) and isinstance(prompt.get("text"), str) and not is_message(prompt):
+        if not (tokens := chat.encode_text(prompt["text"])):
+            raise ToolkitError("A prompt's text is empty, so there is nothing to continue. Give at least one word.")
+        return tokens
     if isinstance(prompt, Mapping):
         prompt, tools = prompt.get("messages", [prompt]), prompt.get("tools")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (isinstance(messages, list | tuple) and messages and all(isinstance(item, Mapping) for item in messages)):
         raise ToolkitError(f"A prompt is {prompt!r:.80}, but must be {_FORMS}.")
+    try:
+        messages = conversation(messages)
+    except BadRecord as cause:
+        raise ToolkitError(f"Cannot use this prompt: {cause}.") from None
     if len(messages) > 1 and messages[-1].get("role") == "assistant":
         messages = messages[:-1]
     if model.system and messages[0].get("role") != "system":

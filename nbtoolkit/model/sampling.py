@@ -10,6 +10,8 @@ from torch import Tensor
 
 from nbtoolkit.errors import ToolkitError
 
+_TINY = 1e-30  # Much smaller numbers are 0 in fp32.
+
 
 @dataclass
 class Sampler:
@@ -23,8 +25,8 @@ class Sampler:
             raise ToolkitError(f"temperature is {self.temperature!r}, but must be 0 (greedy) or a number above it.")
         if not (isinstance(self.top_p, numbers.Real) and 0 < float(self.top_p) <= 1):
             raise ToolkitError(f"top_p is {self.top_p!r}, but must be above 0 and at most 1.")
-        if not (self.seed is None or isinstance(self.seed, int)):
-            raise ToolkitError(f"seed is {self.seed!r}, but must be a whole number or None.")
+        if not (self.seed is None or (isinstance(self.seed, numbers.Integral) and 0 <= self.seed < 2**64)):
+            raise ToolkitError(f"seed is {self.seed!r}, but must be a whole number from 0 to 2**64 - 1, or None.")
 
     def __call__(self, logits: Tensor) -> Tensor:
         highest, best = logits.max(-1)
@@ -36,9 +38,10 @@ class Sampler:
         if not self.temperature:
             return best
         if self._generator is None and self.seed is not None:
-            self._generator = torch.Generator(logits.device).manual_seed(self.seed)
-        chances = ((logits.float() - highest[:, None]) / self.temperature).softmax(-1)
+            self._generator = torch.Generator(logits.device).manual_seed(int(self.seed))
+        chances = ((logits.float() - highest[:, None]) / max(self.temperature, _TINY)).softmax(-1)
         if self.top_p < 1:
             ranked, order = chances.sort(-1, descending=True)
-            chances = chances.scatter(-1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= self.top_p, 0))
+            beyond = ranked.cumsum(-1) - ranked >= max(self.top_p, _TINY)
+            chances = chances.scatter(-1, order, ranked.masked_fill(beyond, 0))
         return torch.multinomial(chances, 1, generator=self._generator)[:, 0]

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -72,7 +73,8 @@ def test_sampling_is_seeded_and_the_models_own_defaults_are_ignored(tiny_model):
     assert nbt.generate(model, "Hi", max_new_tokens=12) == greedy
     first, again, other = (nbt.generate(model, "Hi", max_new_tokens=12, temperature=1, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
-    assert nbt.generate(model, "Hi", max_new_tokens=12, temperature=1, top_p=1e-6) == greedy
+    assert nbt.generate(model, "Hi", max_new_tokens=12, temperature=1, top_p=1e-50) == greedy
+    assert nbt.generate(model, "Hi", max_new_tokens=np.int64(12), temperature=1e-50, seed=np.int64(1)) == greedy
 
 
 def test_out_of_memory_halves_the_batch(learned, monkeypatch):
@@ -105,6 +107,10 @@ def test_the_answer_ends_with_the_context(tiny_model):
         ([{"role": "wizard", "content": "x"}], {}, "wizard"),
         ("x", {"max_new_tokens": 0}, "from 1"),
         ("x", {"temperature": -1}, "temperature"),
+        ("x", {"seed": 2**70}, "seed"),
+        ("x", {"adapter": "no"}, "True"),
+        ({"text": ""}, {}, "empty"),
+        (b"caf\xe9".decode(errors="surrogateescape"), {}, "Unicode"),
         (["x", "y"], {"stream": print}, "one prompt"),
         ("x", {"progress": "loud"}, "progress"),
     ],
@@ -139,3 +145,8 @@ def test_evaluate_loss_is_the_stock_loss_of_the_answer_and_its_end(learned):
 def test_raw_text_has_a_loss_but_no_exact_match(learned):
     scores = nbt.evaluate(learned, [{"text": "The sky is blue."}])
     assert scores.exact_match is None and scores.perplexity > 1
+
+
+def test_a_sharegpt_conversation_is_one_prompt(learned):
+    turns = [{"from": "human", "value": PROMPTS[0]}, {"from": "gpt", "value": "red"}]
+    assert nbt.generate(learned, turns, max_new_tokens=6) == nbt.generate(learned, PROMPTS[0], max_new_tokens=6)
