@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nbtoolkit.planning.anatomy import Anatomy, Layer, Weights
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.step.heap import LARGEST_FROM_HEAP
-from nbtoolkit.step.options import PREFIX_COPIES, StepOptions, head_block_width
+from nbtoolkit.step.options import CPU_TILE, KEPT_KEYS, PREFIX_COPIES, StepOptions, head_block_width
 from nbtoolkit.units import MIB
 
 # Bytes a weight. 4 bits, one 8-bit scale for 64 weights, and one fp32 scale for 256 of those.
@@ -208,7 +208,12 @@ def _attention_bytes(anatomy: Anatomy, work: Workload, setup: Setup) -> float:
         keys = queries
     own_share = 1 - work.prefix * work.batch_size / work.step_tokens
     copies = min(1 / own_share, 1 + PREFIX_COPIES) if setup.options.shared_prefix else 1
-    return (queries * (1 if kernel == "matmul" else 2) + 2 * keys * copies) * setup.work_size * _GROUP_PADDING
+    if kernel == "matmul" and work.longest_row > setup.options.sdpa_up_to:
+        early = min(work.longest_row, KEPT_KEYS) * (setup.on_cpu and not anatomy.has_softcap)
+        output = anatomy.heads * early * (early + min(early, CPU_TILE)) / 2 / work.longest_row  # Probabilities instead.
+    else:
+        output = queries
+    return (queries + output + 2 * keys * copies) * setup.work_size * _GROUP_PADDING
 
 
 def _micro_batch_tokens(work: Workload, setup: Setup) -> int:

@@ -110,7 +110,8 @@ class GroupedAttention:
         if self._options.widen:
             query, key, value = query.float(), key.float(), value.float()
         needs_mask = scoring.window is not None and key.shape[1] > scoring.window
-        use_tiles = self._options.attention == "matmul" or scoring.softcap or needs_mask
+        prefers_tiles = self._options.attention == "matmul" and query.shape[1] > self._options.sdpa_up_to
+        use_tiles = prefers_tiles or scoring.softcap or needs_mask
         kernel = tiled_attention if use_tiles and not scoring.dropout else _sdpa
         return kernel(query, key, value, scoring).to(dtype)
 

@@ -13,6 +13,7 @@ from nbtoolkit.step.lora import FusedLinear
 from nbtoolkit.step.modules import causal_model, decoder_layers, swapped
 from nbtoolkit.step.norm import norm_forward
 from nbtoolkit.step.options import StepOptions
+from nbtoolkit.step.rotary import rotary_forward
 
 
 @contextlib.contextmanager
@@ -36,5 +37,7 @@ def _replacements(parent: Any, config: Any, options: StepOptions, dtype: torch.d
         elif not hasattr(child, "base_layer"):
             down = linear(child.down_proj) if options.fused_layers and hasattr(child, "down_proj") else None
             if down and (forward := gated_forward(child, down, config)):
+                yield child, forward
+            elif options.fused_layers and (forward := rotary_forward(child)):
                 yield child, forward
             yield from _replacements(child, config, options, dtype)

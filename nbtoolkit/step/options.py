@@ -12,6 +12,8 @@ FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma2", "gem
 # Each row attends to its own copy of the prefix's keys and values. The copies stay within this many token budgets.
 PREFIX_COPIES = 2
 WIDEST_BLOCK = 8192
+# On a CPU, matmul attention takes this many queries at once, and keeps its probabilities for a row's first tokens.
+CPU_TILE, KEPT_KEYS = 64, 512
 
 Kernel = Literal["matmul", "sdpa", "varlen"]
 
@@ -22,11 +24,13 @@ class StepOptions:
 
     attention: Kernel | None = None
     """Pack rows without padding and attend within each by this kernel."""
+    sdpa_up_to: int = 0
+    """Rows of up to this many tokens take SDPA in place of matmuls."""
     shared_prefix: bool = False
     head: Literal["blocks", "trl"] | None = None
     fused_lora: bool = False
     fused_layers: bool = False
-    """RMS norms and the gated MLP, which need a known family."""
+    """RMS norms, the rotary embedding and the gated MLP, which need a known family."""
     widen: bool = False
     """Multiply in fp32 what is stored in 16 bits, for CPUs that only emulate that dtype."""
     align: int = 1
@@ -54,6 +58,7 @@ def choose_options(config: Any, backend: Backend, *, lora_dropout: float, longes
     obstacle = _packing_obstacle(text, longest_row) if known else None
     options = StepOptions(
         attention=_kernel(text, backend) if known and not obstacle else None,
+        sdpa_up_to=2 * CPU_TILE if backend.is_cpu and not half_on_cpu and backend.attention == "sdpa" else 0,
         shared_prefix=known and not obstacle and not dropout,
         head=None if not known else "trl" if backend.triton else "blocks",
         fused_lora=lora_dropout == 0,
@@ -119,6 +124,7 @@ def _kernel(text: Any, backend: Backend) -> Kernel:
         return "sdpa"
     if backend.attention == "eager":
         return "matmul"
-    # SDPA's backward is slow in 16 bits on a CPU, and keeps quadratic matrices on cards without an efficient kernel.
-    sdpa_is_better = backend.dtype == "fp32" if backend.is_cpu else backend.efficient_sdpa
+    # On a CPU, SDPA scores the keys that causality hides too, and its backward pass is slow in 16 bits. On cards without
+    # an efficient kernel it keeps quadratic matrices.
+    sdpa_is_better = backend.efficient_sdpa and not backend.is_cpu
     return "sdpa" if sdpa_is_better or backend.attention_is_explicit else "matmul"

@@ -19,6 +19,7 @@ from nbtoolkit.step.attention import GroupedAttention, Indices, routed_attention
 from nbtoolkit.step.batches import MicroBatch
 from nbtoolkit.step.fusing import fused
 from nbtoolkit.step.head import Head, blockwise_loss, trl_loss
+from nbtoolkit.step.last_layer import last_forward
 from nbtoolkit.step.modules import autocast, causal_model, decoder_layers, swapped
 from nbtoolkit.step.options import StepOptions
 from nbtoolkit.step.varlen import VarlenAttention
@@ -49,6 +50,8 @@ class Stepper:
             stack.enter_context(fused(self.module, self.options, self.dtype))
             if self.options.attention:
                 stack.enter_context(routed_attention(self.backbone))
+                last = decoder_layers(self.module)[-1]
+                stack.enter_context(swapped(last, "forward", last_forward(last)))
             for layer in decoder_layers(self.module):
                 stack.enter_context(swapped(layer, "forward", functools.partial(self._run_layer, layer.forward)))
             yield
@@ -83,9 +86,11 @@ class Stepper:
 
     def scored_states(self, batch: MicroBatch, *, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """The final hidden states at the batch's predictors."""
+        inputs = self._inputs(batch, attend)
+        scored = inputs.get("scored") or Indices(predictors=batch.predictors)
         with autocast(self.device, self.dtype):
-            hidden = self.backbone(**self._inputs(batch, attend)).last_hidden_state.flatten(0, 1)
-        return hidden.index_select(0, Indices(at=batch.predictors).on(hidden.device, "at"))
+            hidden = self.backbone(**inputs).last_hidden_state.flatten(0, 1)
+        return hidden.index_select(0, scored.on(hidden.device, "predictors"))
 
     def attention(self, batch: MicroBatch) -> Callable[..., Tensor]:
         return VarlenAttention(batch) if self.options.attention == "varlen" else GroupedAttention(batch, self.options)
@@ -98,6 +103,7 @@ class Stepper:
         return inputs | {
             "position_ids": arrays.on(self.device, "position_ids"),
             "attend": attend or self.attention(batch),
+            "scored": Indices(predictors=batch.predictors),
         }
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,8 @@ ROWS = random_rows()
 
 @pytest.fixture(autouse=True)
 def _several_tiles_and_blocks(monkeypatch):
-    monkeypatch.setitem(tiled.TILE, "cpu", 12)
+    monkeypatch.setattr(tiled, "CPU_TILE", 12)
+    monkeypatch.setattr(tiled, "KEPT_KEYS", 30)
     monkeypatch.setattr(head, "head_block_width", lambda targets, on_cpu: 100)
 
 
@@ -46,14 +47,15 @@ def flash_attn(monkeypatch):
 def test_every_variant_matches_stock_in_fp32(tiny_model, flash_attn, family, quantization):
     model = with_random_adapter(tiny_model(family), quantization=quantization)
     options = model.plan._blueprint.options
-    assert options.attention and options.shared_prefix and options.head and options.fused_lora and options.fused_layers
+    assert options.attention == "matmul"
+    assert options.shared_prefix and options.head and options.fused_lora and options.fused_layers
     expected = stock(model, ROWS)
     flash_attn()
     for variant in (
         {},
         {"checkpointing": True},
-        {"attention": "matmul"},
-        {"attention": "matmul", "shared_prefix": False, "align": 16, "checkpointing": True},
+        {"sdpa_up_to": 0},
+        {"sdpa_up_to": 0, "shared_prefix": False, "align": 16, "checkpointing": True},
         {"attention": "sdpa", "align": 16, "tokens": 1000},
         {"attention": "varlen"},
         {"attention": "varlen", "shared_prefix": False, "head": "trl"},
