@@ -50,6 +50,8 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: PathLike, text: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ToolkitError(f"Expected the path of a file to write, but got {path!r:.60}.")
     target = Path(path).expanduser()
     with staged(target) as scratch:
         scratch.write_text(text, encoding="utf-8")

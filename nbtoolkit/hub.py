@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import hashlib
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +24,6 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _NETWORK_ERRORS = {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectionError", "TransportError"}
-
-_kernels_are_refused = contextvars.ContextVar("kernels_are_refused", default=False)
 
 
 def locate(name: str) -> str:
@@ -48,37 +44,19 @@ def is_folder(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def without_hub_kernels() -> Iterator[None]:
-    """Keep the libraries to their own code.
+def without_bars() -> Iterator[None]:
+    """For files that take a moment, whose download bars would only clutter a cell."""
+    from huggingface_hub import constants, utils
 
-    Unasked, bitsandbytes and some of transformers' models download compiled kernels from the Hub and run them, and
-    they carry on without if that fails. Outside this block, and in other threads, `kernels` works as always.
-    """
-    _guard_kernels()
-    token = _kernels_are_refused.set(True)
+    group = "huggingface_hub"
+    is_ours = constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not utils.are_progress_bars_disabled(group)
+    if is_ours:
+        utils.disable_progress_bars(group)
     try:
         yield
     finally:
-        _kernels_are_refused.reset(token)
-
-
-@functools.cache
-def _guard_kernels() -> None:
-    try:
-        import kernels
-    except Exception:  # Then no library can use it either.
-        return
-    real: Callable[..., Any] = kernels.get_kernel
-
-    @functools.wraps(real)
-    def get_kernel(*args: Any, **kwargs: Any) -> Any:
-        if _kernels_are_refused.get():  # Callers take this class to mean that there is no build for the system.
-            raise FileNotFoundError("nbtoolkit runs no kernels from the Hub")
-        return real(*args, **kwargs)
-
-    kernels.get_kernel = get_kernel
-    if getattr(integration := sys.modules.get("transformers.integrations.hub_kernels"), "get_kernel_hub", None) is real:
-        vars(integration)["get_kernel_hub"] = get_kernel
+        if is_ours:
+            utils.enable_progress_bars(group)
 
 
 @contextlib.contextmanager
@@ -145,7 +123,7 @@ def _load_config(source: str, revision: str | None, trust_remote_code: bool, con
     from transformers import AutoConfig
 
     try:
-        with hub_errors(source):
+        with hub_errors(source), without_bars():
             config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
     except ToolkitError:
         raise

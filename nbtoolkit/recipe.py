@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import numbers
 import os
 import re
@@ -182,7 +183,9 @@ def _one_of(*choices: str) -> _Check:
 def _number(accepted: str, test: Callable[[float], bool], *, whole: bool = False) -> _Check:
     def check(name: str, value: Any) -> float:
         is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-        if not (is_number and abs(value) < 2**63 and test(value)):
+        if not (
+            is_number and abs(value) < (2**63 if isinstance(value, numbers.Integral) else math.inf) and test(value)
+        ):
             raise _refuse(name, value, accepted)
         return int(value) if isinstance(value, numbers.Integral) else float(value)
 

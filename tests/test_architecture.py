@@ -9,7 +9,7 @@ import nbtoolkit
 
 ROOT = Path(nbtoolkit.__file__).parent
 LAYERS = [
-    *("errors", "units", "events", "markup", "files", "recipe", "hub", "suggestions", "terminal"),
+    *("errors", "units", "events", "markup", "files", "recipe", "hub", "hub_kernels", "suggestions", "terminal"),
     *("hardware", "data", "step", "planning", "model", "training", "exporters", "cluster", "widgets"),
     *("display", "api", "cli", "__main__"),
 ]

@@ -1,5 +1,6 @@
 import http.server
 import json
+import subprocess
 import sys
 import threading
 import types
@@ -9,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 import nbtoolkit as nbt
-from nbtoolkit import hub as hub_module
+from nbtoolkit import hub_kernels
 
 
 @pytest.fixture
@@ -88,7 +89,22 @@ def test_hub_kernels_are_refused_only_inside_the_guard(monkeypatch):
     kernels = types.ModuleType("kernels")
     kernels.get_kernel = lambda name: f"code of {name}"
     monkeypatch.setitem(sys.modules, "kernels", kernels)
-    monkeypatch.setattr(hub_module, "_guard_kernels", hub_module._guard_kernels.__wrapped__)
-    with hub_module.without_hub_kernels(), pytest.raises(FileNotFoundError):
+    monkeypatch.setattr(hub_kernels, "_guard_kernels", hub_kernels._guard_kernels.__wrapped__)
+    with hub_kernels.without_hub_kernels(), pytest.raises(FileNotFoundError):
         kernels.get_kernel("a")
     assert kernels.get_kernel("a") == "code of a"
+
+
+@pytest.mark.hub
+def test_small_files_download_without_bars(monkeypatch, tmp_path):
+    script = (
+        "from huggingface_hub.utils import are_progress_bars_disabled\n"
+        "from nbtoolkit import data, hub\n"
+        "hub.load_config(hub.EXAMPLE), data.load_tokenizer(hub.EXAMPLE)\n"
+        "assert not are_progress_bars_disabled('huggingface_hub.http_get')"
+    )
+    monkeypatch.delenv("HF_HUB_DISABLE_PROGRESS_BARS", raising=False)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # Bars then show without a terminal.
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert any(tmp_path.rglob("tokenizer.json")) and "%|" not in result.stderr

@@ -78,7 +78,7 @@ class _Torchrun:
                 stderr=log,
                 start_new_session=True,
             )
-            family = {child}
+            family: set[psutil.Process] = {child}
             try:
                 self._wait(child, family, follower, float("inf"))
             except BaseException:  # From the listener. The work so far is still worth saving.

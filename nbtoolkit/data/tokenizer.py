@@ -25,12 +25,12 @@ def load_tokenizer(
     """The stock tokenizer of a Hub model or a folder. Reads no weights."""
     from transformers import AutoTokenizer
 
-    from nbtoolkit.hub import hub_errors, locate
+    from nbtoolkit.hub import hub_errors, locate, without_bars
 
     name = locate(os.fspath(model))
     advice = "Choose a model that comes with one, or save one into its folder with tokenizer.save_pretrained(folder)."
     try:
-        with hub_errors(name):
+        with hub_errors(name), without_bars():
             tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except ToolkitError:
         raise

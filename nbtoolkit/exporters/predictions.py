@@ -19,6 +19,7 @@ from nbtoolkit.exporters.merging import as_trained, quantized_layers
 from nbtoolkit.exporters.source import Source
 from nbtoolkit.exporters.stored import StoredWeights
 from nbtoolkit.files import PARTIAL_PREFIX
+from nbtoolkit.hub_kernels import without_hub_kernels
 from nbtoolkit.model.noise import bars_as_events
 from nbtoolkit.step.modules import autocast, swapped
 
@@ -70,7 +71,7 @@ def _from_disk(source: Source, folder: Path, scratch: Path) -> Iterator[Any]:
     # Asked for another dtype than the files', transformers reads and converts every weight while it loads.
     stored = max(StoredWeights(folder).layout.values(), key=Tensor.numel).dtype
     # Weights that transformers rearranges while loading, such as experts, are written out again.
-    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=scratch) as offloaded:
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=scratch) as offloaded, without_hub_kernels():
         with bars_as_events(ignore), swapped(logging.getLogger("accelerate.big_modeling"), "disabled", True):
             module, found = AutoModelForCausalLM.from_pretrained(
                 folder,

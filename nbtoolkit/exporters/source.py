@@ -143,7 +143,7 @@ def _from_run(run: Run, progress: Listener, changes: dict[str, Any]) -> Source:
         shape = {"r": recipe.lora_rank, "lora_alpha": recipe.lora_alpha, "lora_dropout": recipe.lora_dropout}
         config = LoraConfig(**shape, target_modules=record.identity["lora_targets"], task_type="CAUSAL_LM")
     config.base_model_name_or_path = hub.locate(recipe.model) if "model" in changes else record.model
-    has_own = (run.adapter_path / "tokenizer_config.json").exists()
+    has_own = reopening.has_own_tokenizer(run, progress)
     tokenizer = load_tokenizer(
         run.adapter_path if has_own else recipe.model,
         revision=recipe.revision,

@@ -84,6 +84,8 @@ def _examine() -> Machine:
 def _verdict(machine: Machine) -> Finding:
     device = choose_device(machine, "auto")
     dtype = choose_dtype(machine, device.value, "auto")
+    if device.value == "cpu" and cpu_fallback_warning(machine):  # The findings above it give the cause.
+        return Finding("ok", f"Until the GPU is mended, training runs on cpu in {dtype.value}, many times slower.")
     return Finding("ok", f"Training runs on {device.value} in {dtype.value}. {device.reason}")
 
 

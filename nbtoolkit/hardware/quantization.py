@@ -8,12 +8,12 @@ import logging
 import sys
 from types import ModuleType
 
-from nbtoolkit import hub
 from nbtoolkit.errors import not_one_of
 from nbtoolkit.hardware.builds import numbers, plain
 from nbtoolkit.hardware.choices import Support, trial_failure
 from nbtoolkit.hardware.devices import why_unusable
 from nbtoolkit.hardware.machine import Device, Machine
+from nbtoolkit.hub_kernels import without_hub_kernels
 from nbtoolkit.recipe import QUANTIZATIONS
 
 # The cards in each ROCm binary of bitsandbytes 0.50, by the first ROCm release that has them
@@ -59,7 +59,7 @@ def import_bitsandbytes() -> ModuleType:
     logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
     logger.addFilter(is_news)
     try:
-        with hub.without_hub_kernels():
+        with without_hub_kernels():
             module = importlib.import_module("bitsandbytes")
     finally:
         logger.removeFilter(is_news)

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from nbtoolkit import hardware, hub, markup
+from nbtoolkit import hardware, markup
 from nbtoolkit.data import ChatFormat
 from nbtoolkit.errors import ToolkitError
+from nbtoolkit.hub_kernels import without_hub_kernels
 from nbtoolkit.model.noise import int8_notice_once
 from nbtoolkit.planning import Plan
 from nbtoolkit.step.modules import TORCH_DTYPES
@@ -107,7 +108,7 @@ class Model:
         with contextlib.ExitStack() as stack:
             stack.enter_context(hardware.explained())
             stack.enter_context(hardware.cpu_threads(plan.machine))
-            stack.enter_context(hub.without_hub_kernels())
+            stack.enter_context(without_hub_kernels())
             stack.enter_context(int8_notice_once())
             stack.enter_context(torch.set_grad_enabled(training))
             device = torch.device(plan.device)

@@ -11,6 +11,7 @@ from nbtoolkit import hardware, hub
 from nbtoolkit.data import Data, load_tokenizer
 from nbtoolkit.errors import ToolkitError, not_one_of
 from nbtoolkit.events import Listener, Note
+from nbtoolkit.hub_kernels import without_hub_kernels
 from nbtoolkit.model import residents
 from nbtoolkit.model.handle import Model
 from nbtoolkit.model.noise import bars_as_events
@@ -121,7 +122,7 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
     plan = model.plan
     hardware.guard_bitsandbytes()
     try:
-        with hardware.explained(), hub.hub_errors(plan.model), hub.without_hub_kernels(), bars_as_events(progress):
+        with hardware.explained(), hub.hub_errors(plan.model), without_hub_kernels(), bars_as_events(progress):
             module, found = AutoModelForCausalLM.from_pretrained(
                 hub.locate(plan.model),
                 revision=plan.revision,

@@ -7,8 +7,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from nbtoolkit import hub
 from nbtoolkit.errors import ToolkitError
+from nbtoolkit.hub_kernels import without_hub_kernels
 
 # In the names of the modules that mix tokens, by attention or otherwise.
 _MIXING_WORDS = ("attn", "attention", "mixer", "mamba", "conv.")
@@ -88,7 +88,7 @@ def skeleton_of(config: Any, trust_remote_code: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
     try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"), hub.without_hub_kernels():
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"), without_hub_kernels():
             options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
             return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
     except Exception as error:

@@ -91,7 +91,7 @@ class Plan:
         return dataclasses.asdict(self._settings) | outcome | {"memory": dataclasses.asdict(memory) | totals}
 
     def _title(self) -> str:
-        return f"Plan for {self.model} on {self.machine.label}"
+        return f"Plan for {self.model} · {self.machine.label}"
 
     def _rows(self) -> list[tuple[str, str, str]]:
         values = {name: getattr(self, name) for name in _FIELDS if name in self.reasons} | {"device": self.devices}
@@ -101,7 +101,9 @@ class Plan:
         ]
 
     def _extras(self) -> str:
-        extras = [f"{self._blueprint.anatomy.parameters / 1e6:,.0f} million parameters"]
+        count = self._blueprint.anatomy.parameters
+        unit, word = (1e9, "billion") if count >= 999.5e6 else (1e6, "million")
+        extras = [f"{count / unit:.3g} {word} parameters"]
         sizes = {
             "while loading": self.memory.loading_bytes,
             "of RAM": self.memory.host_bytes,
@@ -156,5 +158,5 @@ def _stacked_bar(memory: Memory) -> markup.Html:
     edge = f"position:absolute;right:{beyond:.2f}%;top:-3px;bottom:-3px;border-right:2px solid"
     style = f"display:flex;gap:1px;position:relative;height:16px;margin:8px 0 4px;background:{markup.SHADE}"
     legend.append(markup.tag("span", f"│ Available {format_bytes(memory.available_bytes)}"))
-    key = markup.tag("div", *legend, style="display:flex;flex-wrap:wrap;gap:0 14px;font-size:.92em")
+    key = markup.tag("div", *legend, style="display:flex;flex-wrap:wrap;gap:0 14px;font-size:.92em;line-height:1.5")
     return markup.tag("div", markup.tag("div", *segments, markup.tag("div", style=edge), style=style), key)

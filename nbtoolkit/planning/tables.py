@@ -11,6 +11,8 @@ from nbtoolkit.recipe import Recipe
 from nbtoolkit.suggestions import suggested_config
 from nbtoolkit.units import format_bytes
 
+_KEY = "Each figure is what the fastest plan that fits would take. With less memory, a slower plan may still fit."
+
 
 class FitTable:
     """A cell that cannot be planned shows why, and indexing it raises that error."""
@@ -35,11 +37,11 @@ class FitTable:
         )
 
     def __repr__(self) -> str:
-        return "\n".join([markup.text_table(self._rows(), self._header), *self._problems()])
+        return "\n".join([markup.text_table(self._rows(), self._header), _KEY, *self._problems()])
 
     def _repr_html_(self) -> str:
         notices = [markup.notice("warning", problem) for problem in self._problems()]
-        return markup.card("Will it fit?", markup.table(self._rows(), self._header), *notices)
+        return markup.card("Will it fit?", markup.table(self._rows(), self._header), markup.muted(_KEY), *notices)
 
 
 def in_brief(plan: Plan | ToolkitError) -> str:

@@ -35,9 +35,8 @@ def _replacements(parent: Any, config: Any, options: StepOptions, dtype: torch.d
         elif options.fused_layers and type(child).__name__.endswith("RMSNorm"):
             yield child, norm_forward(child)
         elif not hasattr(child, "base_layer"):
-            down = linear(child.down_proj) if options.fused_layers and hasattr(child, "down_proj") else None
-            if down and (forward := gated_forward(child, down, config)):
-                yield child, forward
-            elif options.fused_layers and (forward := rotary_forward(child)):
-                yield child, forward
+            if options.fused_layers:
+                down = linear(child.down_proj) if hasattr(child, "down_proj") else None
+                if forward := gated_forward(child, down, config) if down else rotary_forward(child):
+                    yield child, forward
             yield from _replacements(child, config, options, dtype)

@@ -87,7 +87,7 @@ class FusedLinear:
         if self.a is not None and self.b is not None and middle is not None:
             d_middle = (grad @ self.b.to(self.work)).mul_(self.scale)
             d_a = (d_middle.T @ x.reshape(-1, x.shape[-1]).to(self.work)).to(self.a.dtype)
-            d_b = (middle.T @ grad).T.to(self.b.dtype).mul_(self.scale)
+            d_b = (grad.T @ middle).to(self.b.dtype).mul_(self.scale)
             if d_x is not None:
                 d_x.addmm_(d_middle, self.a.to(self.work))
         return None if d_x is None else d_x.to(x.dtype).view(x.shape), d_a, d_b

@@ -13,7 +13,7 @@ FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gemma2", "gem
 PREFIX_COPIES = 2
 WIDEST_BLOCK = 8192
 # On a CPU, matmul attention takes this many queries at once, and keeps its probabilities for a row's first tokens.
-CPU_TILE, KEPT_KEYS = 64, 512
+CPU_TILE, KEPT_KEYS = 96, 512
 
 Kernel = Literal["matmul", "sdpa", "varlen"]
 
@@ -58,7 +58,7 @@ def choose_options(config: Any, backend: Backend, *, lora_dropout: float, longes
     obstacle = _packing_obstacle(text, longest_row) if known else None
     options = StepOptions(
         attention=_kernel(text, backend) if known and not obstacle else None,
-        sdpa_up_to=2 * CPU_TILE if backend.is_cpu and not half_on_cpu and backend.attention == "sdpa" else 0,
+        sdpa_up_to=CPU_TILE if backend.is_cpu and not half_on_cpu and backend.attention == "sdpa" else 0,
         shared_prefix=known and not obstacle and not dropout,
         head=None if not known else "trl" if backend.triton else "blocks",
         fused_lora=lora_dropout == 0,
@@ -124,7 +124,7 @@ def _kernel(text: Any, backend: Backend) -> Kernel:
         return "sdpa"
     if backend.attention == "eager":
         return "matmul"
-    # On a CPU, SDPA scores the keys that causality hides too, and its backward pass is slow in 16 bits. On cards without
-    # an efficient kernel it keeps quadratic matrices.
+    # On a CPU, SDPA scores the keys that causality hides too, and its backward pass is slow in 16 bits. On cards
+    # without an efficient kernel it keeps quadratic matrices.
     sdpa_is_better = backend.efficient_sdpa and not backend.is_cpu
     return "sdpa" if sdpa_is_better or backend.attention_is_explicit else "matmul"

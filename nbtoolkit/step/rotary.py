@@ -47,4 +47,5 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _rotated(grad, *ctx.angles, direction=-1), None, None
+        cos, sin = ctx.angles
+        return _rotated(grad, cos, sin, -1), None, None

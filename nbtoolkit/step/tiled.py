@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +29,8 @@ class Scoring:
     dropout: float = 0.0
 
 
-class _Tile(NamedTuple):
+@dataclass(frozen=True)
+class _Tile:
     queries: slice
     keys: slice
     count: int

@@ -163,7 +163,7 @@ def test_odd_machines_still_get_a_verdict(name, arch, env, visible):
     machine = Machine.load(name)
     devices = tuple(replace(device, arch=arch) for device in machine.devices if visible)
     findings = doctor(replace(machine, env=env, devices=devices))
-    assert any(finding.message.startswith("Training runs on") for finding in findings)
+    assert any("training runs on" in finding.message.lower() for finding in findings)
 
 
 def test_the_card_keeps_text_as_text():

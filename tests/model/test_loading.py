@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import nbtoolkit as nbt
-from nbtoolkit import hardware, hub
+from nbtoolkit import hardware, hub_kernels
 from nbtoolkit.model import loading, noise, residents
 from tests.pipeline import Events, colours, loaded, trained, with_random_adapter
 from tests.step.reference import assert_close, ours, random_rows
@@ -55,7 +55,7 @@ def test_no_kernels_are_fetched_from_the_hub(tiny_model, monkeypatch):
 
     folder, refused, real = tiny_model(rms_norm_eps=2e-6), [], LlamaForCausalLM.post_init
     monkeypatch.setattr(
-        LlamaForCausalLM, "post_init", lambda self: refused.append(hub._kernels_are_refused.get()) or real(self)
+        LlamaForCausalLM, "post_init", lambda self: refused.append(hub_kernels._kernels_are_refused.get()) or real(self)
     )
     assert not loaded(folder).module.use_kernels
     assert refused == [True, True], "when it is planned and when it is loaded"
