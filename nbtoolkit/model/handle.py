@@ -15,6 +15,7 @@ from nbtoolkit import hardware, markup
 from nbtoolkit.data import ChatFormat
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.hub_kernels import without_hub_kernels
+from nbtoolkit.model.int8 import exact_int8_sums
 from nbtoolkit.model.noise import int8_notice_once
 from nbtoolkit.planning import Plan
 from nbtoolkit.step.modules import TORCH_DTYPES
@@ -109,7 +110,9 @@ class Model:
             stack.enter_context(hardware.explained())
             stack.enter_context(hardware.cpu_threads(plan.machine))
             stack.enter_context(without_hub_kernels())
-            stack.enter_context(int8_notice_once())
+            if self.quantization == "int8":
+                stack.enter_context(int8_notice_once())
+                stack.enter_context(exact_int8_sums(module))
             stack.enter_context(torch.set_grad_enabled(training))
             device = torch.device(plan.device)
             if device.type in ("cuda", "xpu"):  # Triton and bitsandbytes launch on the current device.
