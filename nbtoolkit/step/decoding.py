@@ -15,6 +15,7 @@ from nbtoolkit.step.batches import MicroBatch
 from nbtoolkit.step.head import Head
 from nbtoolkit.step.modules import autocast, causal_model, no_autocast
 from nbtoolkit.step.stepper import Stepper
+from nbtoolkit.step.thin import times_transposed
 from nbtoolkit.step.tiled import Scoring
 
 _GROWTH = 32
@@ -39,7 +40,7 @@ def decode(
     live = np.arange(len(prompts))
     while True:
         with no_autocast(head.weight.device):
-            tokens = pick(head.finish(hidden.to(head.weight) @ head.weight.T)).cpu().numpy()
+            tokens = pick(head.finish(times_transposed(hidden.to(head.weight), head.weight))).cpu().numpy()
         goes_on = np.array([take(int(row), int(token)) for row, token in zip(live, tokens, strict=True)])
         if not goes_on.any():
             return

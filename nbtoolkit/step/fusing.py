@@ -10,17 +10,16 @@ import torch
 
 from nbtoolkit.step.gated import gated_forward
 from nbtoolkit.step.lora import FusedLinear
-from nbtoolkit.step.modules import causal_model, decoder_layers, swapped
+from nbtoolkit.step.modules import swapped
 from nbtoolkit.step.norm import norm_forward
 from nbtoolkit.step.options import StepOptions
 from nbtoolkit.step.rotary import rotary_forward
 
 
 @contextlib.contextmanager
-def fused(module: Any, options: StepOptions, dtype: torch.dtype) -> Iterator[None]:
-    config = causal_model(module).config.get_text_config()
+def fused(layers: Any, config: Any, options: StepOptions, dtype: torch.dtype) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for layer, forward in _replacements(decoder_layers(module), config, options, dtype):
+        for layer, forward in _replacements(layers, config, options, dtype):
             stack.enter_context(swapped(layer, "forward", forward))
         yield
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nbtoolkit.step.modules import no_autocast
+from nbtoolkit.step.thin import times_transposed
 
 _BASES = ("Linear", "Conv1D", "Linear4bit", "Linear8bitLt")
 # Up to this many tokens a product is bound by reading the weights, and the stock layer reads the fewest bytes.
@@ -66,13 +67,18 @@ class FusedLinear:
         """The output, and the adapter's middle for `backward`."""
         flat = x.reshape(-1, x.shape[-1])
         with no_autocast(x.device):
-            if len(flat) <= _FEW_TOKENS and type(self.base).__name__ != "Linear8bitLt":
+            kind = type(self.base).__name__
+            if (
+                len(flat) <= _FEW_TOKENS
+                and kind != "Linear8bitLt"
+                and (kind == "Linear4bit" or self.work != self.dtype)
+            ):
                 y = type(self.base).forward(self.base, flat.to(self.dtype)).to(self.work)
                 flat = flat.to(self.work)
             else:
                 flat, bias = flat.to(self.work), self.base.bias
                 weight = dense_weight(self.base, self.work)
-                y = flat @ weight.T if bias is None else torch.addmm(bias.to(self.work), flat, weight.T)
+                y = times_transposed(flat, weight) if bias is None else torch.addmm(bias.to(self.work), flat, weight.T)
             middle = None
             if self.a is not None and self.b is not None:
                 middle = flat @ self.a.to(self.work).T

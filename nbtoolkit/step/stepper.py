@@ -47,12 +47,12 @@ class Stepper:
     def installed(self) -> Iterator[None]:
         """The other methods work inside this block. After it the model is stock again, whatever happened."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(fused(self.module, self.options, self.dtype))
+            layers, config = decoder_layers(self.module), causal_model(self.module).config.get_text_config()
+            stack.enter_context(fused(layers, config, self.options, self.dtype))
             if self.options.attention:
                 stack.enter_context(routed_attention(self.backbone))
-                last = decoder_layers(self.module)[-1]
-                stack.enter_context(swapped(last, "forward", last_forward(last)))
-            for layer in decoder_layers(self.module):
+                stack.enter_context(swapped(layers[-1], "forward", last_forward(layers[-1])))
+            for layer in layers:
                 stack.enter_context(swapped(layer, "forward", functools.partial(self._run_layer, layer.forward)))
             yield
 

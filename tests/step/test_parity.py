@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import nbtoolkit as nbt
-from nbtoolkit.step import head, tiled
+from nbtoolkit.step import head, thin, tiled
 from nbtoolkit.step.options import FAST_FAMILIES
 from tests.pipeline import assert_stock, with_random_adapter
 from tests.step.reference import assert_close, errors, ours, random_rows, stock
@@ -145,3 +145,11 @@ def test_length_dependent_rope_is_packed_only_below_its_limit(tiny_model):
 def test_each_backend_gets_its_variant(tiny_model, machine, kernel, loss):
     options = nbt.plan(nbt.Recipe(tiny_model()), machine=machine)._blueprint.options
     assert (options.attention, options.head, options.widen) == (kernel, loss, False)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 200])
+@pytest.mark.parametrize("threads", [1, 2, 3, 5])
+def test_a_thin_product_is_the_plain_one(monkeypatch, tokens, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight = torch.randn(tokens, 16), torch.randn(24, 16)
+    torch.testing.assert_close(thin.times_transposed(x, weight), x @ weight.T)
