@@ -1,6 +1,6 @@
 """Load and tokenise 100,000 and 1,000,000 short rows, each in a fresh process.
 
-    python benchmarks/data_scale.py [--rows N] [--model NAME] [--form csv|jsonl]
+    python -m benchmarks.data_scale [--rows N] [--model NAME] [--form csv|jsonl]
 
 Fails if the larger run takes over 1.5 GiB, or over twelve times as long as the smaller.
 """
