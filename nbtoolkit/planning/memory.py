@@ -21,6 +21,8 @@ _GROUP_PADDING = 1.1
 _HEAP_WASTE, _GPU_WASTE = 0.65, 0.25
 # When micro-batches of ever different sizes follow one another, few of the heap's holes suit the next one.
 _RAGGED_HEAP_WASTE = 1.0
+# Attention's small tiles fill the holes, and with checkpointing most tensors leave the heap. Then this much remains.
+_TILED_SHARE, _FRUGAL_SHARE = 0.6, 0.55
 # glibc cannot reuse an aligned block's hole for a block of the same size. So this share of the weight matrices that are
 # unpacked in turn stays in the heap, unless they are large enough for mappings of their own.
 _UNPACKED_WASTE, _FRUGAL_UNPACKED_WASTE = 0.55, 0.3
@@ -153,13 +155,16 @@ class Estimator:
         small = sum(
             count * size for size, count in self._matrices.items() if size * setup.work_size < LARGEST_FROM_HEAP
         )
-        unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size)
-        if setup.checkpointing:  # Tensors then get mappings of their own, unless quantizing has left room in the heap.
-            unpacked = _FRUGAL_UNPACKED_WASTE * small * setup.size * (setup.quantization != "none")
         work = self.work
         is_ragged = setup.micro_batch_tokens < work.step_tokens < 0.95 * work.batch_size * work.longest_row
-        # The holes of either kind serve the other.
-        return max(unpacked, (_RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE) * short_lived)
+        waste = (_RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE) * short_lived
+        if not setup.checkpointing:  # The holes of either kind serve the other.
+            unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size)
+            return max(unpacked, _TILED_SHARE * waste if _is_tiled(work, setup) else waste)
+        # Tensors then get mappings of their own, unless quantizing has left room in the heap.
+        if setup.quantization == "none":
+            return _FRUGAL_SHARE * waste
+        return waste + _FRUGAL_UNPACKED_WASTE * small * setup.size
 
     def _scratch_bytes(self, tokens: int, setup: Setup) -> float:
         """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""
@@ -193,6 +198,10 @@ def _kept_bytes(anatomy: Anatomy, layer: Layer, work: Workload, setup: Setup) ->
     )
 
 
+def _is_tiled(work: Workload, setup: Setup) -> bool:
+    return setup.options.attention == "matmul" and work.longest_row > setup.options.sdpa_up_to
+
+
 def _attention_bytes(anatomy: Anatomy, work: Workload, setup: Setup) -> float:
     queries, keys = anatomy.heads * anatomy.head_size, anatomy.key_heads * anatomy.head_size
     kernel = setup.options.attention
@@ -208,7 +217,7 @@ def _attention_bytes(anatomy: Anatomy, work: Workload, setup: Setup) -> float:
         keys = queries
     own_share = 1 - work.prefix * work.batch_size / work.step_tokens
     copies = min(1 / own_share, 1 + PREFIX_COPIES) if setup.options.shared_prefix else 1
-    if kernel == "matmul" and work.longest_row > setup.options.sdpa_up_to:
+    if _is_tiled(work, setup):
         early = min(work.longest_row, KEPT_KEYS) * (setup.on_cpu and not anatomy.has_softcap)
         output = anatomy.heads * early * (early + min(early, CPU_TILE)) / 2 / work.longest_row  # Probabilities instead.
     else:
