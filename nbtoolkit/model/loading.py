@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -18,6 +19,7 @@ from nbtoolkit.model.noise import bars_as_events
 from nbtoolkit.model.offloading import ParkedLayers
 from nbtoolkit.planning import Plan, make_plan
 from nbtoolkit.recipe import QUANTIZATIONS
+from nbtoolkit.step.heap import tuned_heap
 from nbtoolkit.step.modules import TORCH_DTYPES
 from nbtoolkit.units import format_bytes
 
@@ -121,8 +123,10 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
 
     plan = model.plan
     hardware.guard_bitsandbytes()
+    # Or the unquantized matrices would leave holes in the heap, which training would then fill and keep resident.
+    heap = contextlib.nullcontext() if quantization == "none" else tuned_heap(frugal=True)
     try:
-        with hardware.explained(), hub.hub_errors(plan.model), without_hub_kernels(), bars_as_events(progress):
+        with hardware.explained(), hub.hub_errors(plan.model), without_hub_kernels(), bars_as_events(progress), heap:
             module, found = AutoModelForCausalLM.from_pretrained(
                 hub.locate(plan.model),
                 revision=plan.revision,

@@ -22,10 +22,10 @@ _HEAP_WASTE, _GPU_WASTE = 0.65, 0.25
 # When micro-batches of ever different sizes follow one another, few of the heap's holes suit the next one.
 _RAGGED_HEAP_WASTE = 1.0
 # Attention's small tiles fill the holes, and with checkpointing most tensors leave the heap. Then this much remains.
-_TILED_SHARE, _FRUGAL_SHARE = 0.6, 0.55
+_REMAINING_SHARE = 0.65
 # glibc cannot reuse an aligned block's hole for a block of the same size. So this share of the weight matrices that are
 # unpacked in turn stays in the heap, unless they are large enough for mappings of their own.
-_UNPACKED_WASTE, _FRUGAL_UNPACKED_WASTE = 0.55, 0.3
+_UNPACKED_WASTE = 0.55
 # The GPU's kernels and library workspaces, which load at first use.
 _DRIVER_BYTES = 512 * MIB
 
@@ -158,13 +158,11 @@ class Estimator:
         work = self.work
         is_ragged = setup.micro_batch_tokens < work.step_tokens < 0.95 * work.batch_size * work.longest_row
         waste = (_RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE) * short_lived
-        if not setup.checkpointing:  # The holes of either kind serve the other.
-            unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size)
-            return max(unpacked, _TILED_SHARE * waste if _is_tiled(work, setup) else waste)
-        # Tensors then get mappings of their own, unless quantizing has left room in the heap.
-        if setup.quantization == "none":
-            return _FRUGAL_SHARE * waste
-        return waste + _FRUGAL_UNPACKED_WASTE * small * setup.size
+        if setup.checkpointing:
+            return _REMAINING_SHARE * waste
+        unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size)
+        # The holes of either kind serve the other.
+        return max(unpacked, waste) * (_REMAINING_SHARE if _is_tiled(work, setup) else 1)
 
     def _scratch_bytes(self, tokens: int, setup: Setup) -> float:
         """Gradients in flight in one layer's backward pass, and a weight matrix unpacked for it."""

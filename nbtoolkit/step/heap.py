@@ -2,8 +2,8 @@
 
 By default it hands a micro-batch's activations back to the system after each backward pass, and the next forward pass
 pays a page fault for every page of them. Keeping them is faster. With checkpointing, though, small long-lived blocks
-pin the freed ones, and the heap grows as if nothing were checkpointed; there, and in an export, each tensor gets a
-mapping of its own.
+pin the freed ones, and the heap grows as if nothing were checkpointed; there, while quantizing and in an export, each
+tensor gets a mapping of its own.
 """
 
 from __future__ import annotations
