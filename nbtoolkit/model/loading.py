@@ -83,7 +83,7 @@ def quantize(model: Model, method: str | None, progress: Listener) -> Model:
 def refitted(model: Model, data: Data | None, progress: Listener, **changes: Any) -> Plan:
     """A plan for this data and today's free memory that keeps what is settled about the loaded model."""
     old = model.plan
-    settled = {name: getattr(old, name) for name in ("device", "dtype", "attention")}
+    settled = {name: getattr(old, name) for name in ("device", "dtype")}
     settled |= {
         name: getattr(old, name) for name in ("quantization", "offload") if getattr(old, name) not in ("none", False)
     }
@@ -95,11 +95,12 @@ def refitted(model: Model, data: Data | None, progress: Listener, **changes: Any
         residents.occupancy(machine, including=model),
         tokenizer=model.tokenizer,
         device_map=old._blueprint.device_map,
+        attention=old.attention,  # In the recipe, it would count as the user's choice of a kernel for the fast step.
         progress=progress,
     )
     if not (new.fits or model._forced):
         raise ToolkitError(f"{new.verdict} To try anyway, load the model with force=True.")
-    reasons = new.reasons | {name: old.reasons[name] for name in settled if name not in changes}
+    reasons = new.reasons | {name: old.reasons[name] for name in (*settled, "attention") if name not in changes}
     return dataclasses.replace(new, recipe=old.recipe.replace(**changes), reasons=reasons)
 
 

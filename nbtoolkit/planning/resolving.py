@@ -50,9 +50,10 @@ def make_plan(
     config: Any = None,
     tokenizer: Any = None,
     device_map: dict[str, str] | None = None,
+    attention: str | None = None,
     progress: Listener = ignore,
 ) -> Plan:
-    """`config`, `tokenizer` and `device_map` are those of a model that is already known or loaded."""
+    """`config`, `tokenizer`, `device_map` and `attention` are those of a model that is already known or loaded."""
     hardware.choose_device(machine, recipe.device)  # This mistake needs no network to find.
     config = config or hub.load_config(
         recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code
@@ -71,7 +72,7 @@ def make_plan(
             warnings.append(
                 f"{recipe.model} has no chat template, so it gets a simple one, which is saved with the run."
             )
-    return _Planner(config, machine, occupancy, rows, device_map or {}).plan(recipe, data, warnings)
+    return _Planner(config, machine, occupancy, rows, device_map or {}, attention).plan(recipe, data, warnings)
 
 
 @functools.lru_cache(maxsize=2)
@@ -87,6 +88,7 @@ class _Planner:
     occupancy: Occupancy
     rows: Tokenized | None
     device_map: dict[str, str]
+    loaded_attention: str | None
 
     def plan(self, recipe: Recipe, data: Data | None, warnings: list[str]) -> Plan:
         anatomy = anatomy_of(self.config, trust_remote_code=recipe.trust_remote_code)
@@ -146,8 +148,9 @@ class _Planner:
         device = hardware.choose_device(machine, recipe.device)
         dtype = hardware.choose_dtype(machine, device.value, recipe.dtype, model_type=self.config.model_type)
         supports = {"model_sdpa": anatomy.supports_sdpa, "model_flash": anatomy.supports_flash}
+        wanted = self.loaded_attention or recipe.attention
         attention = hardware.choose_attention(
-            machine, device.value, dtype.value, recipe.attention, head_size=anatomy.head_size, **supports
+            machine, device.value, dtype.value, wanted, head_size=anatomy.head_size, **supports
         )
         if recipe.offload is True and recipe.gradient_checkpointing is False:
             raise ToolkitError(

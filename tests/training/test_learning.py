@@ -17,6 +17,18 @@ from nbtoolkit.training.trainer import StepTrainer
 from tests.pipeline import Events, assert_stock, colours, loaded, trained, weights_of
 
 
+@pytest.mark.parametrize(("attention", "kernel"), [("auto", "matmul"), ("sdpa", "sdpa")])
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_a_run_takes_the_step_that_was_planned(tiny_model, attention, kernel, quantization):
+    data = colours()
+    plan = nbt.plan(nbt.Recipe(tiny_model(), device="cpu", max_steps=1, attention=attention), data, progress=None)
+    model = nbt.quantize(nbt.load(plan, progress=None), quantization, progress=None)
+    nbt.train(model, data, progress=None)
+    assert plan._blueprint.options.attention == kernel
+    assert model.plan._blueprint.options == plan._blueprint.options
+    assert all(model.plan.reasons[name] == plan.reasons[name] for name in ("fast", "attention"))
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_loss_curve_is_plain_trls(tiny_model):
     data = colours(20)
