@@ -6,9 +6,10 @@ import json
 import resource
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
+
+from benchmarks import turns
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "llama-factory": {},
@@ -39,24 +40,11 @@ def main(side: str, job_path: str) -> None:
     import torch
     from datasets import Dataset, DatasetDict
     from llamafactory.train.tuner import run_exp
-    from transformers import TrainerCallback
 
     job = json.loads(Path(job_path).read_text())
     recipe, on_cpu = job["recipe"], job["recipe"]["device"] == "cpu"
     seconds: list[float] = []
     losses: list[float] = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            if not on_cpu:
-                torch.accelerator.synchronize()
-            seconds.append(time.perf_counter() - self.began)
-
-        def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
-            losses.extend([logs["loss"]] if "loss" in logs else [])
 
     with tempfile.TemporaryDirectory() as scratch:
         rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in job["rows"]]
@@ -78,10 +66,10 @@ def main(side: str, job_path: str) -> None:
             "save_strategy": "no",
             "report_to": "none",
         }
-        run_exp(arguments | SETTINGS[side], callbacks=[Clock()])
+        run_exp(arguments | SETTINGS[side], callbacks=[turns.trainer_clock(recipe["device"], seconds, losses)])
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak = resident if on_cpu else torch.accelerator.max_memory_allocated()
-    print("\n" + json.dumps({"seconds": seconds, "losses": losses, "peak_bytes": peak}))
+    turns.report(seconds=seconds, losses=losses, peak_bytes=peak)
 
 
 if __name__ == "__main__":

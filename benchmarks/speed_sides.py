@@ -1,8 +1,7 @@
-"""One side of the speed benchmark, in a process of its own. It prints one line of JSON."""
+"""One side of the speed benchmark, in a process of its own."""
 
 from __future__ import annotations
 
-import json
 import sys
 import tempfile
 import time
@@ -12,7 +11,8 @@ import numpy as np
 import torch
 
 import nbtoolkit as nbt
-from nbtoolkit import hardware
+from benchmarks import turns
+from nbtoolkit import events, hardware
 from nbtoolkit.data import load_tokenizer, tokenize
 from nbtoolkit.model.loading import quantization_config
 from nbtoolkit.step.modules import TORCH_DTYPES
@@ -28,7 +28,11 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def ours(recipe: nbt.Recipe, data: nbt.Data) -> tuple[list[float], list[float]]:
-    run = nbt.train(nbt.load(nbt.plan(recipe, data)), data, progress=None)
+    def between_steps(event: events.Event) -> None:
+        if isinstance(event, events.TrainingStarted | events.Step):
+            turns.wait_for_turn()
+
+    run = nbt.train(nbt.load(nbt.plan(recipe, data)), data, progress=between_steps)
     return [step.seconds for step in run._history], run.losses
 
 
@@ -41,19 +45,11 @@ def plain_trl(
 ) -> tuple[list[float], list[float]]:
     from datasets import Dataset
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM
     from trl import SFTConfig, SFTTrainer
 
     seconds: list[float] = []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.began = time.perf_counter()
-
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            _synchronize(recipe.device)
-            seconds.append(time.perf_counter() - self.began)
-
+    losses: list[float] = []
     dtype = TORCH_DTYPES[recipe.dtype]
     quantization = quantization_config(recipe.quantization, dtype)
     base = AutoModelForCausalLM.from_pretrained(
@@ -75,10 +71,10 @@ def plain_trl(
         args,
         train_dataset=Dataset.from_list(labelled(rows)),
         processing_class=tokenizer,
-        callbacks=[Clock()],
+        callbacks=[turns.trainer_clock(recipe.device, seconds, losses)],
     )
     trainer.train()
-    return seconds, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return seconds, losses
 
 
 def matmul_rate(device: str, dtype: str) -> float:
@@ -109,7 +105,7 @@ def main(side: str, recipe_path: str, data_path: str) -> None:
             seconds, losses = (
                 ours(recipe, data) if name == "nbtoolkit" else plain_trl(recipe, rows, tokenizer, TRL_SETTINGS[name])
             )
-    print(json.dumps({"seconds": seconds, "losses": losses, "peak_bytes": meter.peak_bytes}))
+    turns.report(seconds=seconds, losses=losses, peak_bytes=meter.peak_bytes)
 
 
 if __name__ == "__main__":

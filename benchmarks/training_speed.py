@@ -6,14 +6,13 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import nbtoolkit as nbt
-from benchmarks import llama_factory_side
+from benchmarks import llama_factory_side, turns
 from benchmarks.speed_sides import TRL_SETTINGS, labelled, matmul_rate
 from nbtoolkit import markup
 from nbtoolkit.data import load_tokenizer, tokenize
@@ -25,17 +24,23 @@ LONGEST_ROW = 512
 LLAMA_FACTORY = Path(__file__).parents[1] / ".venv-llama-factory/bin/python"
 
 
-def run_side(side: str, folder: Path) -> dict[str, Any]:
-    command: list[str | Path]
+def command(side: str, folder: Path) -> list[str | Path]:
     if side in llama_factory_side.SETTINGS:
-        command = [LLAMA_FACTORY, "-m", "benchmarks.llama_factory_side", side, folder / "job.json"]
-    else:
-        command = [sys.executable, "-m", "benchmarks.speed_sides", side, folder / "recipe.toml", folder / "rows.jsonl"]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
-    if result.returncode:
-        sys.exit(f"{side} failed:\n{result.stderr[-3000:]}")
-    print(side, result.stdout.splitlines()[-1], file=sys.stderr, flush=True)
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+        return [LLAMA_FACTORY, "-m", "benchmarks.llama_factory_side", side, folder / "job.json"]
+    return [sys.executable, "-m", "benchmarks.speed_sides", side, folder / "recipe.toml", folder / "rows.jsonl"]
+
+
+def race(sides: list[str], folder: Path, rounds: int, warm_up: int) -> dict[str, list[dict[str, Any]]]:
+    """Each side's runs. All at once would not fit in memory, so each takes turns with a run of the first."""
+    first, *others = sides
+    results: dict[str, list[dict[str, Any]]] = {side: [] for side in sides}
+    for heat in ([[first, other] for other in others] or [[first]]) * rounds:
+        runs = turns.take_turns([command(side, folder) for side in heat])
+        timed = [sum(run["seconds"][warm_up:]) for run in runs]
+        for side, run, seconds in zip(heat, runs, timed, strict=True):
+            print(side, json.dumps(run), file=sys.stderr, flush=True)
+            results[side].append(run | {"timed": seconds, "ratio": seconds / timed[0]})
+    return results
 
 
 def main() -> None:
@@ -46,10 +51,13 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--warm-up", type=int, default=1, help="how many of the steps are not timed")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     installed = [*SIDES, *(llama_factory_side.SETTINGS if LLAMA_FACTORY.exists() else ())]
     parser.add_argument("--sides", nargs="+", default=installed, help="a name, or NAME:QUANTIZATION")
     args = parser.parse_args()
+    if not 0 <= args.warm_up < args.steps:
+        parser.error(f"--warm-up is {args.warm_up}, which leaves none of the {args.steps} steps to time.")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if not LLAMA_FACTORY.exists():
         print("LLaMA-Factory is left out. `make llama-factory` installs it, in about 7 GB.", file=sys.stderr)
 
@@ -71,23 +79,18 @@ def main() -> None:
     )
     rate = matmul_rate(plan.device, plan.dtype)
 
-    results: dict[str, list[dict[str, Any]]] = {side: [] for side in args.sides}
     with tempfile.TemporaryDirectory() as scratch:
         recipe.replace(device=plan.device, dtype=plan.dtype).save(Path(scratch, "recipe.toml"))
         Path(scratch, "job.json").write_text(json.dumps({"recipe": plan.to_dict(), "rows": labelled(rows)}))
         data.save(Path(scratch, "rows.jsonl"))
-        for _ in range(args.rounds):
-            for side in args.sides:
-                results[side].append(run_side(side, Path(scratch)))
+        results = race(args.sides, Path(scratch), args.rounds, args.warm_up)
 
-    seconds = {
-        side: statistics.median(sum(run["seconds"][args.warm_up :]) for run in runs) for side, runs in results.items()
-    }
+    seconds = {side: statistics.median(run["timed"] for run in runs) for side, runs in results.items()}
     table = [
         (
             side,
             f"{tokens / seconds[side]:.0f}",
-            f"{seconds[side] / seconds[args.sides[0]]:.2f}",
+            f"{statistics.median(run['ratio'] for run in runs):.2f}",
             format_bytes(max(run["peak_bytes"] for run in runs)),
             f"{runs[-1]['losses'][-1]:.4f}",
             f"{work / seconds[side] / rate:.0%}",
