@@ -20,7 +20,7 @@ from nbtoolkit.exporters.stored import StoredWeights, row_blocks
 from nbtoolkit.model.loading import quantization_config
 from nbtoolkit.planning.anatomy import skeleton_of
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.step.lora import dense_weight
+from nbtoolkit.step.frozen import dense_weight
 from nbtoolkit.step.modules import TORCH_DTYPES, causal_model
 
 

@@ -18,6 +18,7 @@ from nbtoolkit.hub_kernels import without_hub_kernels
 from nbtoolkit.model.int8 import exact_int8_sums
 from nbtoolkit.model.noise import int8_notice_once
 from nbtoolkit.planning import Plan
+from nbtoolkit.step.kernel_cache import bound_kernel_caches
 from nbtoolkit.step.modules import TORCH_DTYPES
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.units import format_bytes
@@ -115,6 +116,8 @@ class Model:
                 stack.enter_context(exact_int8_sums(module))
             stack.enter_context(torch.set_grad_enabled(training))
             device = torch.device(plan.device)
+            if device.type == "cpu":
+                bound_kernel_caches()
             if device.type in ("cuda", "xpu"):  # Triton and bitsandbytes launch on the current device.
                 stack.enter_context(torch.get_device_module(device).device(device))
             if hardware.use_tf32(plan.machine, plan.device):

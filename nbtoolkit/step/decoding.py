@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbtoolkit.data import Row
-from nbtoolkit.step.attention import Indices
 from nbtoolkit.step.batches import MicroBatch
 from nbtoolkit.step.head import Head
+from nbtoolkit.step.indices import Indices
 from nbtoolkit.step.modules import autocast, causal_model, no_autocast
+from nbtoolkit.step.routing import Scoring
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.step.thin import times_transposed
-from nbtoolkit.step.tiled import Scoring
 
 _GROWTH = 32
 

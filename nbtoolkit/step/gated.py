@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nbtoolkit.step.lora import FusedLinear
+from nbtoolkit.step.lora import FusedLinears
 
 # Each activation with its backward, which takes (gradient, input).
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
@@ -21,7 +21,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 }
 
 
-def gated_forward(mlp: Any, down: FusedLinear, config: Any) -> Callable[[Tensor], Tensor] | None:
+def gated_forward(mlp: Any, down: FusedLinears, config: Any) -> Callable[[Tensor], Tensor] | None:
     """A forward for a known family's MLP, or None if its activation is another one."""
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     if activation not in _ACTIVATIONS:
@@ -31,24 +31,25 @@ def gated_forward(mlp: Any, down: FusedLinear, config: Any) -> Callable[[Tensor]
         gate, up = (
             mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
         )
-        return _GatedDown.apply(gate, up, down.a, down.b, down, activation)
+        return _GatedDown.apply(down, activation, gate, up, *down.adapters)
 
     return forward
 
 
 class _GatedDown(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, a: Any, b: Any, down: FusedLinear, activation: str) -> Tensor:
-        y, middle = down.forward(_ACTIVATIONS[activation][0](gate).mul_(up))
-        ctx.save_for_backward(gate, up, middle)
+    def forward(ctx: Any, down: FusedLinears, activation: str, gate: Tensor, up: Tensor, *adapters: Tensor) -> Tensor:
+        (y,), kept = down.forward(_ACTIVATIONS[activation][0](gate).mul_(up))
+        ctx.save_for_backward(gate, up, *kept)
         ctx.down, ctx.activation = down, activation
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, middle = ctx.saved_tensors
+        gate, up, *kept = ctx.saved_tensors
         activate, through_activation = _ACTIVATIONS[ctx.activation]
         opened = activate(gate)
-        d_product, d_a, d_b = ctx.down.backward(grad, opened * up, middle, wants_input=True)
+        d_product, *d_adapters = ctx.down.backward([grad], opened * up, kept, wants_input=True)
+        d_product = d_product.to(up.dtype)
         d_up = opened.mul_(d_product)
-        return through_activation(d_product.mul_(up), gate), d_up, d_a, d_b, None, None
+        return None, None, through_activation(d_product.mul_(up), gate), d_up, *d_adapters

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nbtoolkit.step.modules import no_autocast
+from nbtoolkit.step.modules import aligned, no_autocast
 from nbtoolkit.step.options import WIDEST_BLOCK, head_block_width
 
 
@@ -44,10 +44,11 @@ class Head:
         return (logits / self.softcap).square_().neg_().add_(1) if self.softcap else torch.ones_like(logits)
 
 
-def blockwise_loss(hidden: Tensor, targets: Tensor, head: Head, *, widen: bool) -> Tensor:
+def blockwise_loss(hidden: Tensor, targets: Tensor, head: Head, *, widen: bool, align: int = 1) -> Tensor:
     """The summed loss of `targets` (tokens,) given `hidden` (tokens, width)."""
     work = torch.float32 if widen else head.weight.dtype
-    return _BlockwiseLoss.apply(hidden, targets, head, work)
+    losses = _BlockwiseLoss.apply(aligned(hidden, align), aligned(targets[:, None], align), head, work)
+    return losses[: len(hidden)].sum()
 
 
 def trl_loss(hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
@@ -62,7 +63,7 @@ class _BlockwiseLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head, work: torch.dtype) -> Tensor:
         ctx.dtype = hidden.dtype
-        hidden, targets = hidden.to(work), targets[:, None]
+        hidden = hidden.to(work)
         wants_gradient = ctx.needs_input_grad[0]
         target_logit, total = hidden.new_zeros((2, len(hidden), 1), dtype=torch.float32)
         highest = torch.full_like(total, torch.finfo(torch.float32).min)
@@ -86,7 +87,7 @@ class _BlockwiseLoss(torch.autograd.Function):
             if wants_gradient:
                 away = mixture.div_(total).sub_(head.weight[targets[:, 0]] * head.slope(target_logit))
                 ctx.save_for_backward(away.mul_(margin.sigmoid() * head.scale))
-            return functional.softplus(margin).sum()
+            return functional.softplus(margin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtoolkit.step.attention import Indices
-from nbtoolkit.step.modules import swapped
+from nbtoolkit.step.indices import Indices
+from nbtoolkit.step.modules import aligned, swapped
 
 
-def last_forward(layer: Any) -> Callable[..., Any]:
+def last_forward(layer: Any, align: int) -> Callable[..., Any]:
     """A forward for the layer that takes the `scored` keyword of the model's forward."""
     whole, mlp = layer.forward, layer.mlp.forward
 
@@ -22,7 +22,7 @@ def last_forward(layer: Any) -> Callable[..., Any]:
 
         def where_scored(x: Tensor) -> Tensor:
             at = scored.on(x.device, "predictors")
-            y = mlp(x.index_select(1, at))
+            y = mlp(aligned(x.index_select(1, at), align))[:, : len(at)]
             return torch.zeros_like(x, dtype=y.dtype).index_copy_(1, at, y)
 
         with swapped(layer.mlp, "forward", where_scored):

@@ -1,112 +1,117 @@
-"""A frozen linear layer and its LoRA adapter as one autograd function.
+"""Frozen linear layers that read the same input, and their LoRA adapters, as one autograd function.
 
-Stock peft keeps a cast copy of the input for each adapter and adds full-width temporaries. Here the adapter's product
-accumulates into the base's output, and only the input and the rank-sized middle are kept. Adapters stay fp32.
+Stock peft keeps a cast copy of the input for each adapter and adds full-width temporaries. Here the adapters' products
+accumulate into the frozen layers' outputs, their first matrices are stacked into one, and only the input and the
+rank-sized middle are kept. Adapters stay fp32.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nbtoolkit.step.frozen import KINDS, dense_weight, frozen_output
 from nbtoolkit.step.modules import no_autocast
-from nbtoolkit.step.thin import times_transposed
-
-_BASES = ("Linear", "Conv1D", "Linear4bit", "Linear8bitLt")
-# Up to this many tokens a product is bound by reading the weights, and the stock layer reads the fewest bytes.
-_FEW_TOKENS = 4
-
-
-def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
-    """The (out, in) matrix of a plain, 4-bit or int8 layer."""
-    weight, kind = base.weight, type(base).__name__
-    if kind == "Linear4bit":
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
-    if kind == "Linear8bitLt":
-        scales = base.state.SCB if weight.SCB is None else weight.SCB
-        return weight.data.to(dtype).mul_(scales[:, None] / 127)
-    return (weight.T if kind == "Conv1D" else weight).to(dtype)
 
 
 @dataclass(frozen=True)
-class FusedLinear:
-    """Stands in for a layer's forward. `a` and `b` are None where the layer has no active adapter."""
+class FusedLinears:
+    """Stands in for the forwards of one or more layers. Either all of them have an active adapter, or none."""
 
-    base: Any
-    a: Tensor | None
-    b: Tensor | None
+    bases: tuple[Any, ...]
+    adapters: tuple[Tensor, ...]
+    """Every layer's first matrix, and then every layer's second."""
     scale: float
     dtype: torch.dtype
     work: torch.dtype
 
     @classmethod
-    def of(cls, layer: Any, dtype: torch.dtype, *, widen: bool) -> FusedLinear | None:
-        """None for a layer that is not a known linear one, or whose adapter is more than plain LoRA."""
-        base = getattr(layer, "base_layer", layer)
-        if type(base).__name__ not in _BASES:
+    def of(cls, layers: Sequence[Any], dtype: torch.dtype, *, widen: bool) -> FusedLinears | None:
+        """None unless these are known linear layers whose adapters are plain LoRA, of one rank and scale."""
+        bases = tuple(getattr(layer, "base_layer", layer) for layer in layers)
+        if any(type(base).__name__ not in KINDS for base in bases) or any(getattr(x, "merged", 0) for x in layers):
             return None
         work = torch.float32 if widen else dtype
-        if base is layer or layer.disable_adapters or layer.merged:
-            return None if base is not layer and layer.merged else cls(base, None, None, 0.0, dtype, work)
-        name, *others = layer.active_adapters
-        if others or name not in layer.lora_A or name in layer.lora_variant or layer.lora_B[name].bias is not None:
+        if all(base is layer or layer.disable_adapters for base, layer in zip(bases, layers, strict=True)):
+            return cls(bases, (), 0.0, dtype, work)
+        found = [adapter for layer in layers if (adapter := _plain_adapter(layer))]
+        if len(found) < len(layers) or len({(len(a), scale) for a, _, scale in found}) > 1:
             return None
-        return cls(base, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name], dtype, work)
+        firsts, seconds, scales = zip(*found, strict=True)
+        return cls(bases, firsts + seconds, scales[0], dtype, work)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            return _Linear.apply(x, self.a, self.b, self)
-        return self.forward(x)[0]
+    def forwards(self) -> list[Callable[[Tensor], Tensor]]:
+        """A forward for each layer. The first to be called computes for the others too, who then collect."""
+        waiting: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output, and the adapter's middle for `backward`."""
-        flat = x.reshape(-1, x.shape[-1])
-        with no_autocast(x.device):
-            kind = type(self.base).__name__
-            if (
-                len(flat) <= _FEW_TOKENS
-                and kind != "Linear8bitLt"
-                and (kind == "Linear4bit" or self.work != self.dtype)
-            ):
-                y = type(self.base).forward(self.base, flat.to(self.dtype)).to(self.work)
-                flat = flat.to(self.work)
-            else:
-                flat, bias = flat.to(self.work), self.base.bias
-                weight = dense_weight(self.base, self.work)
-                y = times_transposed(flat, weight) if bias is None else torch.addmm(bias.to(self.work), flat, weight.T)
-            middle = None
-            if self.a is not None and self.b is not None:
-                middle = flat @ self.a.to(self.work).T
-                y.addmm_(middle, self.b.to(self.work).T, alpha=self.scale)
-        return y.to(self.dtype).view(*x.shape[:-1], -1), middle
+        def forward(index: int, x: Tensor) -> Tensor:
+            if index not in waiting or waiting[index][0] is not x:
+                outputs = _Linears.apply(self, x, *self.adapters) if torch.is_grad_enabled() else self.forward(x)[0]
+                waiting.update(enumerate((x, y) for y in outputs))
+            return waiting.pop(index)[1]
 
-    def backward(self, grad: Tensor, x: Tensor, middle: Tensor | None, *, wants_input: bool) -> tuple[Any, Any, Any]:
-        """Gradients of the input, `a` and `b`."""
-        grad = grad.reshape(-1, grad.shape[-1]).to(self.work)
-        d_x = grad @ dense_weight(self.base, self.work) if wants_input else None
-        d_a = d_b = None
-        if self.a is not None and self.b is not None and middle is not None:
-            d_middle = (grad @ self.b.to(self.work)).mul_(self.scale)
-            d_a = (d_middle.T @ x.reshape(-1, x.shape[-1]).to(self.work)).to(self.a.dtype)
-            d_b = (grad.T @ middle).to(self.b.dtype).mul_(self.scale)
+        return [functools.partial(forward, index) for index in range(len(self.bases))]
+
+    def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and what `backward` needs beside the input."""
+        *leading, width = x.shape
+        count, kept = len(self.bases), []
+        with contextlib.nullcontext() if self.work == self.dtype else no_autocast(x.device):
+            x = x.reshape(-1, width).to(self.work)
+            outputs = [frozen_output(base, x, self.dtype) for base in self.bases]
+            if self.adapters:
+                first = (torch.cat(self.adapters[:count]) if count > 1 else self.adapters[0]).to(self.work)
+                seconds = [second.to(self.work) for second in self.adapters[count:]]
+                middle = torch.mm(x, first.T).mul_(self.scale)
+                for y, part, second in zip(outputs, middle.chunk(count, 1), seconds, strict=True):
+                    y.addmm_(part, second.T)
+                kept = [middle, first, *seconds]
+        return [y.to(self.dtype).view(*leading, -1) for y in outputs], kept
+
+    def backward(self, grads: Sequence[Tensor], x: Tensor, kept: Sequence[Tensor], *, wants_input: bool) -> list[Any]:
+        """Gradients of the input and of `adapters`. Autograd casts each to its tensor's dtype."""
+        grads = [grad.reshape(-1, grad.shape[-1]).to(self.work) for grad in grads]
+        d_x = None
+        d_adapters: list[Tensor] = []
+        for grad, base in zip(grads, self.bases, strict=True) if wants_input else ():
+            weight = dense_weight(base, self.work)
+            d_x = torch.mm(grad, weight) if d_x is None else d_x.addmm_(grad, weight)
+        if kept:
+            (middle, first, *seconds), count = kept, len(grads)
+            d_parts = list(map(torch.mm, grads, seconds))
+            d_middle = (torch.cat(d_parts, 1) if count > 1 else d_parts[0]).mul_(self.scale)
+            d_adapters += torch.mm(d_middle.T, x.reshape(-1, x.shape[-1]).to(self.work)).chunk(count)
+            d_adapters += [torch.mm(grad.T, part) for grad, part in zip(grads, middle.chunk(count, 1), strict=True)]
             if d_x is not None:
-                d_x.addmm_(d_middle, self.a.to(self.work))
-        return None if d_x is None else d_x.to(x.dtype).view(x.shape), d_a, d_b
+                d_x.addmm_(d_middle, first)
+        return [None if d_x is None else d_x.view(x.shape), *d_adapters]
 
 
-class _Linear(torch.autograd.Function):
+def _plain_adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
+    if not hasattr(layer, "base_layer") or layer.disable_adapters:
+        return None
+    name, *others = layer.active_adapters
+    if others or name not in layer.lora_A or name in layer.lora_variant or layer.lora_B[name].bias is not None:
+        return None
+    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+
+
+class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, a: Tensor | None, b: Tensor | None, linear: FusedLinear) -> Tensor:
-        y, middle = linear.forward(x)
-        ctx.save_for_backward(x, middle)
-        ctx.linear = linear
-        return y.detach()  # Autograd forbids in-place changes to a view made in here, and some models make them.
+    def forward(ctx: Any, linears: FusedLinears, x: Tensor, *adapters: Tensor) -> tuple[Tensor, ...]:
+        outputs, kept = linears.forward(x)
+        ctx.save_for_backward(x, *kept)
+        ctx.linears = linears
+        # Autograd forbids in-place changes to a view made in here, and some models make them.
+        return tuple(y.detach() for y in outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.linear.backward(grad, *ctx.saved_tensors, wants_input=ctx.needs_input_grad[0]), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *kept = ctx.saved_tensors
+        return None, *ctx.linears.backward(grads, x, kept, wants_input=ctx.needs_input_grad[1])

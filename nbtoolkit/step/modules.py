@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -23,6 +23,12 @@ def decoder_layers(module: Any) -> nn.ModuleList:
     decoder = model.get_decoder() if model.config.get_text_config() is not model.config else model
     lists = [child for child in decoder.modules() if isinstance(child, nn.ModuleList)]
     return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+
+
+def aligned(x: Tensor, align: int) -> Tensor:
+    """(..., tokens, width) with tokens of zeros appended, up to a multiple of `align`."""
+    missing = -x.shape[-2] % align
+    return nn.functional.pad(x, (0, 0, 0, missing)) if missing else x
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

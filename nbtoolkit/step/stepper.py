@@ -15,13 +15,15 @@ from torch.utils.checkpoint import checkpoint
 
 from nbtoolkit.data import Row
 from nbtoolkit.step import batches
-from nbtoolkit.step.attention import GroupedAttention, Indices, routed_attention
 from nbtoolkit.step.batches import MicroBatch
 from nbtoolkit.step.fusing import fused
+from nbtoolkit.step.groups import GroupedAttention
 from nbtoolkit.step.head import Head, blockwise_loss, trl_loss
+from nbtoolkit.step.indices import Indices
 from nbtoolkit.step.last_layer import last_forward
 from nbtoolkit.step.modules import autocast, causal_model, decoder_layers, swapped
 from nbtoolkit.step.options import StepOptions
+from nbtoolkit.step.routing import routed_attention
 from nbtoolkit.step.varlen import VarlenAttention
 
 
@@ -51,7 +53,7 @@ class Stepper:
             stack.enter_context(fused(layers, config, self.options, self.dtype))
             if self.options.attention:
                 stack.enter_context(routed_attention(self.backbone))
-                stack.enter_context(swapped(layers[-1], "forward", last_forward(layers[-1])))
+                stack.enter_context(swapped(layers[-1], "forward", last_forward(layers[-1], self.options.align)))
             for layer in layers:
                 stack.enter_context(swapped(layer, "forward", functools.partial(self._run_layer, layer.forward)))
             yield
@@ -73,8 +75,7 @@ class Stepper:
         """The summed loss of the batch's targets, left on the device so that the host need not wait for it."""
         scored = Indices(predictors=batch.predictors, targets=batch.targets)
         if self.options.head is None:
-            with autocast(self.device, self.dtype):
-                logits = self.module(**self._inputs(batch, None)).logits.flatten(0, 1)
+            logits = self._call(self.module, batch, scored, None).logits.flatten(0, 1)
             labels = torch.full((len(logits),), -100, device=logits.device)
             labels[scored.on(logits.device, "predictors")] = scored.on(logits.device, "targets")
             return functional.cross_entropy(logits.float(), labels, reduction="sum").to(self.device)
@@ -82,29 +83,28 @@ class Stepper:
         hidden, targets = self.scored_states(batch).to(head.weight.device), scored.on(head.weight.device, "targets")
         if self.options.head == "trl":
             return trl_loss(hidden, targets, head).to(self.device)
-        return blockwise_loss(hidden, targets, head, widen=self.options.widen).to(self.device)
+        return blockwise_loss(hidden, targets, head, widen=self.options.widen, align=self.options.align).to(self.device)
 
     def scored_states(self, batch: MicroBatch, *, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """The final hidden states at the batch's predictors."""
-        inputs = self._inputs(batch, attend)
-        scored = inputs.get("scored") or Indices(predictors=batch.predictors)
-        with autocast(self.device, self.dtype):
-            hidden = self.backbone(**inputs).last_hidden_state.flatten(0, 1)
+        scored = Indices(predictors=batch.predictors)
+        hidden = self._call(self.backbone, batch, scored, attend).last_hidden_state.flatten(0, 1)
         return hidden.index_select(0, scored.on(hidden.device, "predictors"))
 
     def attention(self, batch: MicroBatch) -> Callable[..., Tensor]:
         return VarlenAttention(batch) if self.options.attention == "varlen" else GroupedAttention(batch, self.options)
 
-    def _inputs(self, batch: MicroBatch, attend: Callable[..., Tensor] | None) -> dict[str, Any]:
+    def _call(self, model: Any, batch: MicroBatch, scored: Indices, attend: Callable[..., Tensor] | None) -> Any:
         arrays = Indices(input_ids=batch.input_ids, position_ids=batch.position_ids)
-        inputs = {"input_ids": arrays.on(self.device, "input_ids"), "use_cache": False}
-        if not self.options.attention:
-            return inputs | {"attention_mask": torch.ones_like(arrays.on(self.device, "input_ids"))}
-        return inputs | {
-            "position_ids": arrays.on(self.device, "position_ids"),
-            "attend": attend or self.attention(batch),
-            "scored": Indices(predictors=batch.predictors),
-        }
+        input_ids = arrays.on(self.device, "input_ids")
+        inputs: dict[str, Any]
+        if self.options.attention:
+            positions = arrays.on(self.device, "position_ids")
+            inputs = {"position_ids": positions, "attend": attend or self.attention(batch), "scored": scored}
+        else:
+            inputs = {"attention_mask": torch.ones_like(input_ids)}
+        with autocast(self.device, self.dtype):
+            return model(input_ids=input_ids, use_cache=False, **inputs)
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not (torch.is_grad_enabled() and (self.checkpointing or self.offloaded)):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from nbtoolkit.step.attention import Indices
 from nbtoolkit.step.batches import MicroBatch
-from nbtoolkit.step.tiled import Scoring
+from nbtoolkit.step.indices import Indices
+from nbtoolkit.step.routing import Scoring
 
 
 class VarlenAttention:

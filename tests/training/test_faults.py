@@ -39,7 +39,7 @@ def fail_on(monkeypatch, owner, name, error, calls, *, after=False):
     [
         (Stepper, "loss", {3}, False, OUT_OF_MEMORY[0]),
         (Stepper, "loss", {1, 2, 4}, True, OUT_OF_MEMORY[1]),
-        (lora.FusedLinear, "backward", {40}, False, OUT_OF_MEMORY[2]),
+        (lora.FusedLinears, "backward", {40}, False, OUT_OF_MEMORY[2]),
         (torch.optim.AdamW, "step", {3}, False, OUT_OF_MEMORY[3]),
         (torch.optim.AdamW, "step", {3}, True, OUT_OF_MEMORY[4]),
     ],
