@@ -40,16 +40,14 @@ def main() -> None:
         return time.perf_counter() - began, answer
 
     stock(prompts[0]), ours(prompts[0])
-    singly = [timed(stock, prompt) for prompt in prompts]
+    # The two take turns, prompt by prompt, because a machine's speed drifts.
+    turns = [(timed(stock, prompt), timed(ours, prompt)[0]) for prompt in prompts[: len(prompts) // 2]]
     seconds, answers = timed(ours, prompts)
-    total = sum(taken for taken, _ in singly)
-    same = sum(answer == expected for answer, (_, expected) in zip(answers, singly, strict=True))
-    print(
-        f"{len(prompts)} prompts: peft {total:.1f} s, nbtoolkit {seconds:.1f} s, "
-        f"{total / seconds:.1f} times; {same} answers equal"
-    )
-    alone = sum(timed(ours, prompt)[0] for prompt in prompts[:8])
-    print(f"8 prompts one by one: peft {sum(taken for taken, _ in singly[:8]):.1f} s, nbtoolkit {alone:.1f} s")
+    turns += [(timed(stock, prompt), timed(ours, prompt)[0]) for prompt in prompts[len(prompts) // 2 :]]
+    total, alone = sum(taken for (taken, _), _ in turns), sum(taken for _, taken in turns)
+    same = sum(answer == expected for answer, ((_, expected), _) in zip(answers, turns, strict=True))
+    print(f"{len(prompts)} prompts, one call each: peft {total:.1f} s, nbtoolkit {alone:.1f} s")
+    print(f"As a list: {seconds:.1f} s, {total / seconds:.1f} times as fast as peft; {same} answers equal")
 
 
 if __name__ == "__main__":

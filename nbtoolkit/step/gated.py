@@ -31,6 +31,8 @@ def gated_forward(mlp: Any, down: FusedLinears, config: Any) -> Callable[[Tensor
         gate, up = (
             mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
         )
+        if not torch.is_grad_enabled():
+            return down.outputs(_ACTIVATIONS[activation][0](gate).mul_(up))[0]
         return _GatedDown.apply(down, activation, gate, up, *down.adapters)
 
     return forward

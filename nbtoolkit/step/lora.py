@@ -15,9 +15,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nbtoolkit.step.frozen import KINDS, dense_weight, frozen_output
 from nbtoolkit.step.modules import no_autocast
+
+# Up to this many tokens, as in decoding, casting an adapter costs more than its product in fp32.
+_UNCAST_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,24 @@ class FusedLinears:
 
         def forward(index: int, x: Tensor) -> Tensor:
             if index not in waiting or waiting[index][0] is not x:
-                outputs = _Linears.apply(self, x, *self.adapters) if torch.is_grad_enabled() else self.forward(x)[0]
+                outputs = _Linears.apply(self, x, *self.adapters) if torch.is_grad_enabled() else self.outputs(x)
                 waiting.update(enumerate((x, y) for y in outputs))
             return waiting.pop(index)[1]
 
         return [functools.partial(forward, index) for index in range(len(self.bases))]
+
+    def outputs(self, x: Tensor) -> list[Tensor]:
+        """The outputs when no gradient is wanted."""
+        *leading, width = x.shape
+        if not self.adapters or x.numel() > _UNCAST_TOKENS * width:
+            return self.forward(x)[0]
+        count, x = len(self.bases), x.reshape(-1, width)
+        x, wide = x.to(self.work), x.float()
+        with no_autocast(x.device):
+            outputs = [frozen_output(base, x, self.dtype) for base in self.bases]
+            for y, first, second in zip(outputs, self.adapters[:count], self.adapters[count:], strict=True):
+                y.add_(functional.linear(functional.linear(wide, first), second), alpha=self.scale)
+        return [y.to(self.dtype).view(*leading, -1) for y in outputs]
 
     def forward(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and what `backward` needs beside the input."""
