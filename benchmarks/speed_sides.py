@@ -17,11 +17,13 @@ from nbtoolkit.data import load_tokenizer, tokenize
 from nbtoolkit.model.loading import quantization_config
 from nbtoolkit.step.modules import TORCH_DTYPES
 
-_TUNED = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
+# Padding to a multiple of 16 suits tensor cores, and spares a CPU from compiling a 16-bit kernel for each length.
+_TUNED = {"gradient_checkpointing": False, "pad_to_multiple_of": 16}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "trl-defaults": {},
     "trl-padded": _TUNED,
     "trl-padding-free": _TUNED | {"padding_free": True, "max_length": None},
+    "trl-by-4": _TUNED | {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2},
     "trl-by-2": _TUNED | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
     "trl-by-1": _TUNED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
 }
@@ -65,6 +67,8 @@ def plain_trl(
         "train_sampling_strategy": "sequential",
     }
     shared |= {"use_cpu": recipe.device == "cpu", "bf16": recipe.dtype == "bf16", "fp16": recipe.dtype == "fp16"}
+    if recipe.dtype == "fp32":
+        settings = settings | {"pad_to_multiple_of": None}
     args = SFTConfig(recipe.output_dir, logging_steps=1, save_strategy="no", report_to=[], **shared | settings)
     trainer = SFTTrainer(
         get_peft_model(base, lora),
