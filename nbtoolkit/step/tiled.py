@@ -33,8 +33,9 @@ class TiledAttention:
 
 
 def _scaled_products(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    products = left.new_empty(left.shape[0], left.shape[1], right.shape[1])
-    return products.baddbmm_(left, right.mT, beta=0, alpha=scale)
+    # In torch 2.13, MPS reads the tensor in spite of beta=0, so an empty one would bring NaNs in.
+    start = left.new_empty if left.is_cpu else left.new_zeros
+    return start(left.shape[0], left.shape[1], right.shape[1]).baddbmm_(left, right.mT, beta=0, alpha=scale)
 
 
 def _probabilities(query: Tensor, key: Tensor, tile: Tile, layout: Layout, scoring: Scoring) -> tuple[Tensor, Any]:
