@@ -6,7 +6,6 @@ Each takes `progress`: "auto" (widgets in a notebook, a bar in a terminal), None
 from __future__ import annotations
 
 import functools
-import os
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from nbtoolkit import display, hardware
 from nbtoolkit.display import ProgressOption, listening
 from nbtoolkit.errors import ToolkitError
-from nbtoolkit.files import PathLike
+from nbtoolkit.files import PathLike, require_path
 from nbtoolkit.recipe import Recipe, as_recipe
 from nbtoolkit.suggestions import SUGGESTED
 
@@ -210,7 +209,7 @@ def load_run(directory: PathLike | Run, *, progress: ProgressOption = "auto", **
     from nbtoolkit.training import reopening
     from nbtoolkit.training.run import Run
 
-    run = Run.open(directory.directory if isinstance(directory, Run) else _folder(directory, "a run's folder"))
+    run = Run.open(directory.directory if isinstance(directory, Run) else require_path(directory, "a run's folder"))
     with listening(progress) as listener:
         return reopening.load_run(run, listener, changes, cell=display.current_cell())
 
@@ -219,7 +218,7 @@ def list_runs(directory: PathLike = "runs") -> RunList:
     """The runs in a folder, oldest first. A notebook shows them as a table with their loss curves."""
     from nbtoolkit.widgets.run_list import RunList
 
-    return RunList(_folder(directory, "a folder of runs"))
+    return RunList(require_path(directory, "a folder of runs"))
 
 
 @_releasing
@@ -296,12 +295,6 @@ def launch(
 
 def _one_or_many(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-
-
-def _folder(path: object, what: str) -> PathLike:
-    if not isinstance(path, str | os.PathLike):
-        raise ToolkitError(f"Expected the path of {what}, but got a {type(path).__name__}.")
-    return path
 
 
 def _model(model: object) -> Model:

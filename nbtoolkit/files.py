@@ -49,10 +49,14 @@ def staged(path: Path) -> Iterator[Path]:
         remove(displaced)
 
 
-def write_text(path: PathLike, text: str) -> Path:
+def require_path(path: object, what: str) -> PathLike:
     if not isinstance(path, str | os.PathLike):
-        raise ToolkitError(f"Expected the path of a file to write, but got {path!r:.60}.")
-    target = Path(path).expanduser()
+        raise ToolkitError(f"Expected the path of {what}, but got a {type(path).__name__}.")
+    return path
+
+
+def write_text(path: PathLike, text: str) -> Path:
+    target = Path(require_path(path, "a file to write")).expanduser()
     with staged(target) as scratch:
         scratch.write_text(text, encoding="utf-8")
     return target
