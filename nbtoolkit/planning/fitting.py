@@ -13,8 +13,8 @@ from nbtoolkit.planning.memory import Estimator, Memory, Setup
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.recipe import Recipe
 
-# Larger micro-batches are no faster: a CPU's tensors outgrow its caches, and a GPU is already kept busy.
-FASTEST_TOKENS = {"cpu": 512, "gpu": 8192}
+# Larger micro-batches gain little for their memory: a CPU a tenth at most, and a GPU is already kept busy.
+_AMPLE_TOKENS = {"cpu": 512, "gpu": 8192}
 _FEWEST_TOKENS = 128
 
 
@@ -90,7 +90,7 @@ def _budgets(recipe: Recipe, work: Workload, setup: Setup) -> list[int]:
         return [recipe.micro_batch_tokens]
     fewest = max(work.longest_row, _FEWEST_TOKENS)
     # Rows share a long prefix only if there is room beside it.
-    budgets = [max(FASTEST_TOKENS["cpu" if setup.on_cpu else "gpu"], fewest, 2 * work.prefix)]
+    budgets = [max(_AMPLE_TOKENS["cpu" if setup.on_cpu else "gpu"], fewest, 2 * work.prefix)]
     while budgets[-1] > fewest:
         budgets.append(max(budgets[-1] // 2, fewest))
     return budgets

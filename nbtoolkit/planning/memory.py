@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nbtoolkit.planning.anatomy import Anatomy, Layer, Weights
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.step.heap import LARGEST_FROM_HEAP
+from nbtoolkit.step.kernel_cache import KEPT_KERNELS, KERNEL_BYTES
 from nbtoolkit.step.options import CPU_TILE, KEPT_KEYS, PREFIX_COPIES, StepOptions, head_block_width
 from nbtoolkit.units import MIB
 
@@ -26,6 +27,8 @@ _REMAINING_SHARE = 0.65
 # glibc cannot reuse an aligned block's hole for a block of the same size. So this share of the weight matrices that are
 # unpacked in turn stays in the heap, unless they are large enough for mappings of their own.
 _UNPACKED_WASTE = 0.55
+# The shapes of a step's products when all rows have one length. Rows that vary fill the cache of kernels.
+_FEWEST_KERNELS = 64
 # The GPU's kernels and library workspaces, which load at first use.
 _DRIVER_BYTES = 512 * MIB
 
@@ -40,7 +43,7 @@ class Memory:
     activation_bytes: int
     loss_bytes: int
     runtime_bytes: int
-    """On a CPU: Python, the libraries and the heap's waste."""
+    """On a CPU: Python, the libraries, compiled kernels and the heap's waste."""
     headroom_bytes: int
     """On a GPU: what the allocator and the driver hold on top of `peak_bytes`."""
     loading_bytes: int
@@ -90,6 +93,8 @@ class Setup:
     rank: int
     dropout: bool
     process_bytes: int
+    compiles_kernels: bool
+    """Whether this is a CPU that multiplies in 16 bits."""
     quantization: str = "none"
     micro_batch_tokens: int = 1
     checkpointing: bool = False
@@ -137,7 +142,8 @@ class Estimator:
             weights, host = weights + host, 0
 
         kept, scratch = self._kept[layers] or [0.0], self._scratch_bytes(tokens, setup)
-        activations = tokens * sum(kept)
+        # The fused layers keep their adapters as they multiplied them: cast, or stacked.
+        activations = tokens * sum(kept) + 2 * setup.options.fused_lora * sum(self._trained[layers])
         if setup.checkpointing:
             activations, scratch = len(kept) * tokens * anatomy.hidden * setup.size, scratch + tokens * max(kept)
         # The loss is over before any layer's backward pass begins, so only the larger of the two counts.
@@ -146,6 +152,7 @@ class Estimator:
 
         adapter, short_lived = sum(self._trained[layers]) * _TRAINED_BYTES, activations + loss
         runtime = setup.process_bytes + self._heap_waste(short_lived, setup) if setup.on_cpu else 0
+        runtime += setup.compiles_kernels * KERNEL_BYTES * (KEPT_KERNELS if self.work.rows_vary else _FEWEST_KERNELS)
         headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
         loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
         parts = weights, adapter, activations, loss, runtime, headroom, loading, host

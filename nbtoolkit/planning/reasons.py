@@ -39,7 +39,7 @@ def fitting_reasons(recipe: Recipe, chosen: Candidate, tried: list[Candidate], n
     reasons = {
         "micro_batch_tokens": f"Fewer tokens at once, because {larger}. The result is the same."
         if larger
-        else "The fastest size for this kind of device. The result does not depend on it.",
+        else "More would gain little speed on this kind of device. The result does not depend on it.",
         "gradient_checkpointing": "Offloaded layers are computed again in the backward pass."
         if setup.offload
         else f"On, because {unchecked}. It costs about half again the time and changes no result."

@@ -167,8 +167,8 @@ class _Planner:
         )
         efficient = hardware.efficient_sdpa(machine, device.value, dtype.value)
         options, fast_reason = StepOptions(), f"{ASKED} Padded rows go through the stock model."
+        native = hardware.dtype_support(machine, device.value, dtype.value).level == "native"
         if recipe.fast:
-            native = hardware.dtype_support(machine, device.value, dtype.value).level == "native"
             # trl's kernel is used where Triton comes with torch and works well: on RDNA2 it can end the process.
             triton = machine.backend(device.value) == "CUDA" and dtype.value == "bf16" and native
             triton = triton and machine.os == "linux" and not trial_failure(machine.device(device.value), "triton")
@@ -202,6 +202,7 @@ class _Planner:
             rank=recipe.lora_rank,
             dropout=recipe.lora_dropout > 0,
             process_bytes=max(stack, self.occupancy.process_bytes),
+            compiles_kernels=device.value == "cpu" and dtype.value != "fp32" and native,
         )
         room = self._room(recipe, device.value, anatomy, setup.process_bytes)
         return settings, reasons, Estimator(anatomy, work, setup), room

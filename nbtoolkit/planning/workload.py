@@ -22,6 +22,7 @@ class Workload:
     prefix: int = 0
     """Tokens that all rows start with."""
     target_share: float = 1.0
+    rows_vary: bool = False
     steps: int | None = None
     total_tokens: int | None = None
 
@@ -49,6 +50,7 @@ class Workload:
             step_tokens=min(heaviest, math.ceil(likely)) if recipe.shuffle else heaviest,
             prefix=common_prefix(sample),
             target_share=float((rows.trained_counts / lengths).max()),
+            rows_vary=bool(lengths.mean() < 0.95 * longest),
             steps=steps,
             total_tokens=round(int(lengths.sum()) * steps / math.ceil(len(rows) / recipe.batch_size)),
         )
