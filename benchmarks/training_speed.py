@@ -39,7 +39,7 @@ def race(sides: list[str], folder: Path, rounds: int, warm_up: int) -> dict[str,
         timed = [sum(run["seconds"][warm_up:]) for run in runs]
         for side, run, seconds in zip(heat, runs, timed, strict=True):
             print(side, json.dumps(run), file=sys.stderr, flush=True)
-            results[side].append(run | {"timed": seconds, "ratio": seconds / timed[0]})
+            results[side].append(run | {"timed": seconds, "beside": timed[0], "ratio": seconds / timed[0]})
     return results
 
 
@@ -85,26 +85,17 @@ def main() -> None:
         data.save(Path(scratch, "rows.jsonl"))
         results = race(args.sides, Path(scratch), args.rounds, args.warm_up)
 
-    seconds = {side: statistics.median(run["timed"] for run in runs) for side, runs in results.items()}
-    table = [
-        (
-            side,
-            f"{tokens / seconds[side]:.0f}",
-            f"{statistics.median(run['ratio'] for run in runs):.2f}",
-            format_bytes(max(run["peak_bytes"] for run in runs)),
-            f"{runs[-1]['losses'][-1]:.4f}",
-            f"{work / seconds[side] / rate:.0%}",
-        )
-        for side, runs in results.items()
-    ]
+    table = []
+    for side, runs in results.items():
+        seconds, beside, ratio = (statistics.median(run[key] for run in runs) for key in ("timed", "beside", "ratio"))
+        speeds = f"{tokens / seconds:.0f}", f"{tokens / beside:.0f}", f"{ratio:.2f}"
+        peak, loss = max(run["peak_bytes"] for run in runs), runs[-1]["losses"][-1]
+        table.append((side, *speeds, format_bytes(peak), f"{loss:.4f}", f"{work / seconds / rate:.0%}"))
     print(
         f"{plan.machine.device(plan.device).name}, {plan.dtype}, matmul {rate / 1e9:.0f} GFLOP/s, {tokens} timed tokens"
     )
-    print(
-        markup.text_table(
-            table, ("side", "tokens/s", "time against the first", "peak", "final loss", "share of matmul rate")
-        )
-    )
+    columns = "side", "tokens/s", f"{args.sides[0]} beside it", "ratio", "peak", "final loss", "share of matmul rate"
+    print(markup.text_table(table, columns))
 
 
 if __name__ == "__main__":
