@@ -13,8 +13,8 @@ from nbtoolkit.planning.memory import Estimator, Memory, Setup
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.recipe import Recipe
 
-# Larger micro-batches gain little for their memory: a CPU a tenth at most, and a GPU is already kept busy.
-_AMPLE_TOKENS = {"cpu": 512, "gpu": 8192}
+# Larger micro-batches gain little for their memory: a CPU a few percent, and a GPU is already kept busy.
+_AMPLE_TOKENS = {"cpu": 768, "gpu": 8192}
 _FEWEST_TOKENS = 128
 
 
