@@ -11,13 +11,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import nbtoolkit as nbt
 from benchmarks import llama_factory_side, turns
 from benchmarks.speed_sides import TRL_SETTINGS, labelled, matmul_rate
 from nbtoolkit import markup
 from nbtoolkit.data import load_tokenizer, tokenize
 from nbtoolkit.hub import EXAMPLE
-from nbtoolkit.units import format_bytes
+from nbtoolkit.units import format_bytes, parse_bytes
 
 SIDES = ["nbtoolkit", *TRL_SETTINGS, "nbtoolkit:nf4", "trl-by-1:nf4"]
 LONGEST_ROW = 512
@@ -30,17 +32,29 @@ def command(side: str, folder: Path) -> list[str | Path]:
     return [sys.executable, "-m", "benchmarks.speed_sides", side, folder / "recipe.toml", folder / "rows.jsonl"]
 
 
-def race(sides: list[str], folder: Path, rounds: int, warm_up: int) -> dict[str, list[dict[str, Any]]]:
-    """Each side's runs. All at once would not fit in memory, so each takes turns with a run of the first."""
-    first, *others = sides
-    results: dict[str, list[dict[str, Any]]] = {side: [] for side in sides}
+def race(
+    commands: dict[str, list[str | Path]], rounds: int, warm_up: int, memory_limit: int
+) -> tuple[dict[str, list[dict[str, Any]]], list[str]]:
+    """Each side's runs, and why any are missing.
+
+    All at once would not fit in memory, so each takes turns with a run of the first.
+    """
+    first, *others = commands
+    results: dict[str, list[dict[str, Any]]] = {}
+    failures = []
     for heat in ([[first, other] for other in others] or [[first]]) * rounds:
-        runs = turns.take_turns([command(side, folder) for side in heat])
-        timed = [sum(run["seconds"][warm_up:]) for run in runs]
-        for side, run, seconds in zip(heat, runs, timed, strict=True):
+        try:
+            runs = turns.take_turns({side: commands[side] for side in heat}, memory_limit)
+        except turns.SideError as error:
+            print(error, file=sys.stderr, flush=True)
+            failures.append(str(error))
+            continue
+        timed = {side: sum(run["seconds"][warm_up:]) for side, run in runs.items()}
+        for side, run in runs.items():
             print(side, json.dumps(run), file=sys.stderr, flush=True)
-            results[side].append(run | {"timed": seconds, "beside": timed[0], "ratio": seconds / timed[0]})
-    return results
+            times = {"timed": timed[side], "beside": timed[first], "ratio": timed[side] / timed[first]}
+            results.setdefault(side, []).append(run | times)
+    return results, failures
 
 
 def main() -> None:
@@ -54,9 +68,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     installed = [*SIDES, *(llama_factory_side.SETTINGS if LLAMA_FACTORY.exists() else ())]
     parser.add_argument("--sides", nargs="+", default=installed, help="a name, or NAME:QUANTIZATION")
+    parser.add_argument("--memory-limit", help="the RAM at which a side is stopped; by default half of what is free")
     args = parser.parse_args()
+    try:
+        memory_limit = parse_bytes(args.memory_limit or psutil.virtual_memory().available // 2)
+    except nbt.ToolkitError as error:
+        parser.error(f"--memory-limit: {error}")
     if not 0 <= args.warm_up < args.steps:
         parser.error(f"--warm-up is {args.warm_up}, which leaves none of the {args.steps} steps to time.")
+    for side in args.sides:
+        if side.partition(":")[0] not in installed:
+            parser.error(f"{side!r} is not a side that is installed. Choose from {', '.join(installed)}.")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     if not LLAMA_FACTORY.exists():
         print("LLaMA-Factory is left out. `make llama-factory` installs it, in about 7 GB.", file=sys.stderr)
@@ -83,7 +105,8 @@ def main() -> None:
         recipe.replace(device=plan.device, dtype=plan.dtype).save(Path(scratch, "recipe.toml"))
         Path(scratch, "job.json").write_text(json.dumps({"recipe": plan.to_dict(), "rows": labelled(rows)}))
         data.save(Path(scratch, "rows.jsonl"))
-        results = race(args.sides, Path(scratch), args.rounds, args.warm_up)
+        commands = {side: command(side, Path(scratch)) for side in args.sides}
+        results, failures = race(commands, args.rounds, args.warm_up, memory_limit)
 
     table = []
     for side, runs in results.items():
@@ -95,7 +118,9 @@ def main() -> None:
         f"{plan.machine.device(plan.device).name}, {plan.dtype}, matmul {rate / 1e9:.0f} GFLOP/s, {tokens} timed tokens"
     )
     columns = "side", "tokens/s", f"{args.sides[0]} beside it", "ratio", "peak", "final loss", "share of matmul rate"
-    print(markup.text_table(table, columns))
+    print(markup.text_table(table, columns), flush=True)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":
