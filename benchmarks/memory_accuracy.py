@@ -22,6 +22,7 @@ DISTIL, GPT2 = "distilbert/distilgpt2", "openai-community/gpt2"
 SETTINGS: list[tuple[str, int, int, dict[str, Any]]] = [
     (EXAMPLE, 512, 1, {"dtype": "bf16", "gradient_checkpointing": True}),
     (EXAMPLE, 384, 6, {"dtype": "fp32"}),
+    (EXAMPLE, 384, 6, {"dtype": "fp32", "max_steps": 12}),  # Rows that vary raise the peak for some steps.
     (EXAMPLE, 384, 6, {"dtype": "bf16"}),
     (EXAMPLE, 256, 2, {"dtype": "bf16"}),
     (EXAMPLE, 256, 1, {"dtype": "fp32", "fast": False}),
