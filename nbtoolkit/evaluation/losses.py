@@ -11,7 +11,6 @@ import torch
 from nbtoolkit import hardware
 from nbtoolkit.data import Examples, Row
 from nbtoolkit.events import Listener, Progress
-from nbtoolkit.step.groups import ALONE, Grouping
 from nbtoolkit.step.stepper import Stepper
 
 _ROWS_AT_ONCE = 64
@@ -28,19 +27,18 @@ def row_losses(stepper: Stepper, rows: Examples, indices: Sequence[int], progres
 
 
 @torch.no_grad()
-def token_log_probs(
-    stepper: Stepper, rows: list[Row], grouping: Grouping = ALONE, temperature: float = 1
-) -> list[np.ndarray]:
+def token_log_probs(stepper: Stepper, rows: list[Row], together: int = 1, temperature: float = 1) -> list[np.ndarray]:
     """For each row, the log-probabilities of its trained tokens. The stepper must be installed."""
     while rows:
         try:
-            batches = stepper.split(rows, grouping)
-            log_probs = torch.cat([stepper.log_probs(batch, temperature) for batch in batches]).cpu().numpy()
+            batches = stepper.split(rows, together)
+            with stepper.fixed_adapters():
+                log_probs = torch.cat([stepper.log_probs(batch, temperature) for batch in batches]).cpu().numpy()
             order = [index for batch in batches for index in batch.rows]
             parts = np.split(log_probs, np.cumsum([rows[index].trained.sum() for index in order]))
             return [parts[place] for place in np.argsort(order)]
         except Exception as error:
-            if not (hardware.is_out_of_memory(error) and stepper.shrink(rows, grouping)):
+            if not (hardware.is_out_of_memory(error) and (stepper.give_up_spare() or stepper.shrink(rows, together))):
                 raise
             traceback.clear_frames(error.__traceback__)
             hardware.release_cached(str(stepper.device))

@@ -14,10 +14,10 @@ from nbtoolkit.events import Listener, Progress
 from nbtoolkit.model import adapters
 from nbtoolkit.model.handle import Model
 from nbtoolkit.pretrained.peft_adapter import PeftAdapter
-from nbtoolkit.step.groups import Grouping
 from nbtoolkit.step.stepper import Stepper
 
-PAIRED = Grouping(size=2, together=2)
+PAIRED = 2
+"""The two sides of a pair stay in one micro-batch."""
 _PAIRS_AT_ONCE = 32
 
 

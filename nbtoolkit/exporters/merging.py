@@ -25,7 +25,7 @@ from nbtoolkit.pretrained.peft_adapter import MAGNITUDES
 from nbtoolkit.pretrained.skeleton import expert_weights, hide, skeleton_of, towers
 from nbtoolkit.pretrained.weight_files import row_blocks
 from nbtoolkit.recipe import FOUR_BIT, Recipe
-from nbtoolkit.step.linears import dense_weight
+from nbtoolkit.step.frozen import dense_weight
 from nbtoolkit.step.modules import TORCH_DTYPES, causal_model
 
 

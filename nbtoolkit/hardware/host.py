@@ -32,7 +32,16 @@ PLATFORMS = {
     "wsl2": "This computer, under WSL2",
     "local": "This computer",
 }
-_OTHER_PACKAGES = ("bitsandbytes", "flash-attn", "ipykernel", "pyarrow", "torchao", "torchaudio", "torchvision")
+_OTHER_PACKAGES = (
+    "bitsandbytes",
+    "flash-attn",
+    "ipykernel",
+    "liger-kernel",
+    "pyarrow",
+    "torchao",
+    "torchaudio",
+    "torchvision",
+)
 # Only these variables are read, because a saved machine goes into bug reports and others hold secrets.
 _VARIABLES = re.compile(
     r"(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"

@@ -71,7 +71,7 @@ def answer_tokens(
             return sampler(logits, [(batch[row], len(answers[batch[row]])) for row in rows])
 
         try:
-            with stepper.installed() if is_packed else contextlib.nullcontext():
+            with stepper.installed() if is_packed else contextlib.nullcontext(), stepper.fixed_adapters():
                 (decode if is_packed else _stock_decode)(stepper, [prompts[index] for index in batch], pick, take)
             waiting = waiting[len(batch) :]
         except Exception as error:

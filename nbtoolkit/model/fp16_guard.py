@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from nbtoolkit.model import experts
-from nbtoolkit.step.linears import GUARDED, KINDS, FusedLinears
+from nbtoolkit.step.frozen import GUARDED, KINDS
+from nbtoolkit.step.linears import FusedLinears
 
 
 def install(module: Any, stacked: list[str]) -> None:

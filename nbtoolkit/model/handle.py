@@ -29,6 +29,7 @@ from nbtoolkit.planning import Plan, methods
 from nbtoolkit.pretrained.portable_adapter import layer_paths
 from nbtoolkit.step.cpu_memory import bound_kernel_caches
 from nbtoolkit.step.modules import TORCH_DTYPES
+from nbtoolkit.step.options import Spare
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.units import format_bytes
 
@@ -182,6 +183,7 @@ class Model:
                 plan.micro_batch_tokens,
                 checkpointing=plan.gradient_checkpointing,
                 offloaded=plan.offload,
+                spare=plan.blueprint.spare if training else Spare(),
             )
 
     def tokenized(self, data: Data, progress: Listener, kinds: RowKinds) -> Tokenized:

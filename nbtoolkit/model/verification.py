@@ -49,6 +49,7 @@ def verify(model: Model, progress: Listener) -> str:
         with model.computing(training=True) as stepper:
             stepper.module.eval()  # No dropout.
             stepper.options, stepper.borrows_generators = planned, False
+            stepper.spare = dataclasses.replace(stepper.spare, plain_layers=0)
             planned_tokens = min(plan.micro_batch_tokens, plan.blueprint.work.step_tokens)
             stepper.checkpointing |= planned_tokens < _STOCK_ACTIVATIONS * verifying.LONGEST_ROW
             verdict = verifying.verify(stepper, model.chat_format.encode_text(_TEXT), rounding(model))
@@ -135,7 +136,8 @@ def _file(model: Model) -> Path:
         plan.packs_experts,
     )
     adapter = plan.blueprint.peft_targets, plan.lora_variant, bool(plan.new_tokens)
-    subject = [*weights, *adapter, repr(plan.blueprint.options), _step_source()]
+    spent = repr(dataclasses.replace(plan.blueprint.spare, plain_layers=0, lanes=1))
+    subject = [*weights, *adapter, repr(plan.blueprint.options), spent, _step_source()]
     return cache_file("verified", plan.machine, plan.machine.device(plan.device), subject)
 
 

@@ -17,7 +17,6 @@ from nbtoolkit.model.handle import Model
 from nbtoolkit.model.sampling import Sampler
 from nbtoolkit.objectives.lessons import Lesson, LogProbTable, Metrics, Team, without_dropout
 from nbtoolkit.planning import methods
-from nbtoolkit.step.groups import Grouping
 from nbtoolkit.step.stepper import Stepper
 
 if TYPE_CHECKING:
@@ -36,11 +35,11 @@ class Grpo:
         self._model, self._stepper, self._prompts, self._eval_prompts = model, stepper, prompts, eval_prompts
         self._loss, self._rewards, self._options = loss, rewards, methods.options(model.plan.settings)
         self._start = AdapterCopy(stepper.module) if self._options["beta"] else None
-        self._grouping, self._weights = Grouping(self._options["num_generations"]), self._options.get("reward_weights")
+        self._group_size, self._weights = self._options["num_generations"], self._options.get("reward_weights")
         self._idle_steps, self._has_learned, self._has_warned = 0, False, False
 
     def lesson(self, indices: list[int], done: int, team: Team) -> Lesson:
-        prompts, size, temperature = self._prompts.prompts, self._grouping.size, self._options["temperature"]
+        prompts, size, temperature = self._prompts.prompts, self._group_size, self._options["temperature"]
         self._rewards.logged.clear()
         groups = team.spread(indices, self._prompts.lengths, lambda own, listener: self._groups(own, done, listener))
         rollouts, references = ([item for group in groups for item in group[part]] for part in (0, 1))
@@ -76,7 +75,6 @@ class Grpo:
             int(lengths.sum()) + sum(len(prompt.tokens) for prompt in asked),
             lambda batch: loss_of(table.with_batch(batch))[0].to(self._stepper.device),
             outcome,
-            self._grouping,
             has_dropout=not self._options.get("disable_dropout"),
             events=[Sampled(done + 1, samples), *self._warnings(bool(has_advantage.any()), totals, are_cut, done)],
         )
@@ -99,7 +97,7 @@ class Grpo:
         self, indices: list[int], done: int, listener: Listener
     ) -> list[tuple[list[Rollout], list[np.ndarray]]]:
         """For each prompt its answers, and their log-probabilities under the reference; zeros if there is none."""
-        options, prompts, size = self._options, self._prompts, self._grouping.size
+        options, prompts, size = self._options, self._prompts, self._group_size
         repeated = [index for index in indices for _ in range(size)]
         # Each answer has random numbers of its own, so neither batches nor processes nor a resume change it.
         draws = [
@@ -116,7 +114,7 @@ class Grpo:
                 prompts.prompts[index].with_answer(one.tokens) for index, one in zip(repeated, rollouts, strict=True)
             ]
             with without_dropout(self._stepper), self._start.in_use():
-                references = token_log_probs(self._stepper, rows, self._grouping, options["temperature"])
+                references = token_log_probs(self._stepper, rows, temperature=options["temperature"])
         return [(rollouts[n : n + size], references[n : n + size]) for n in range(0, len(repeated), size)]
 
     def _answers(

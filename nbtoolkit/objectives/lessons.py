@@ -14,7 +14,6 @@ from torch import Tensor
 from nbtoolkit.data import Row
 from nbtoolkit.events import Event, Listener
 from nbtoolkit.step.batches import MicroBatch
-from nbtoolkit.step.groups import ALONE, Grouping
 from nbtoolkit.step.stepper import Stepper
 
 Metrics = dict[str, float]
@@ -45,7 +44,8 @@ class Lesson:
     """Its gradient is the micro-batch's part of the step's."""
     outcome: Callable[[float], tuple[float, Metrics]] = lambda total: (total, {})
     """The step's loss and figures, given the sum of `loss` over all micro-batches."""
-    grouping: Grouping = ALONE
+    together: int = 1
+    """Each run of this many rows must be in one micro-batch."""
     has_dropout: bool = True
     events: list[Event] = field(default_factory=list)
 

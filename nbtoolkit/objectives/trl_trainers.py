@@ -32,7 +32,7 @@ from nbtoolkit.model.handle import Model
 from nbtoolkit.planning import Plan
 from nbtoolkit.step.batches import MicroBatch, unpadded
 from nbtoolkit.step.modules import autocast, causal_model, decoder_layers, swapped
-from nbtoolkit.step.options import rope_limit
+from nbtoolkit.step.options import Spare, rope_limit
 from nbtoolkit.step.stepper import Stepper
 
 # transformers 5.23 renamed this option, and warns of the old name.
@@ -177,7 +177,9 @@ def _answer(stepper: Stepper, restore_dtypes: Callable[[], None], *args: Any, **
     if args or not inputs.pop("fused_lm_head", False):
         return base.forward(*args, **inputs)
     checkpointing = any(getattr(layer, "gradient_checkpointing", False) for layer in decoder_layers(base))
-    stepper = dataclasses.replace(stepper, checkpointing=checkpointing)
+    # The plan does not know the trainer's batch, so only what is the same for any batch goes on using spare memory.
+    spare = Spare(prepacked_weights=stepper.spare.prepacked_weights, unpacked_weights=stepper.spare.unpacked_weights)
+    stepper = dataclasses.replace(stepper, checkpointing=checkpointing, spare=spare)
     inputs = {name: value for name, value in inputs.items() if value is not None}
     found = _rows_in(inputs, base.config.get_text_config()) if stepper.options.attention else None
     if found is None:
@@ -185,7 +187,7 @@ def _answer(stepper: Stepper, restore_dtypes: Callable[[], None], *args: Any, **
         with stepper.installed(), autocast(stepper.device, stepper.dtype):
             return base.forward(**inputs, fused_lm_head=True)
     (rows, places), next_tokens = found, inputs["labels"][:, 1:]
-    with stepper.installed():
+    with stepper.installed(), stepper.fixed_adapters():
         batches = stepper.split(rows)
         states = BaseModelOutput(torch.cat([stepper.scored_states(batch) for batch in batches])[None])
     order = torch.from_numpy(np.concatenate([places[row] for batch in batches for row in batch.rows]))

@@ -17,6 +17,8 @@ _FITTED = ("quantization", "gradient_checkpointing", "micro_batch_tokens", "offl
 # Larger micro-batches gain little for their memory: a CPU a few percent, and a GPU is already kept busy.
 _AMPLE_TOKENS = {"cpu": 768, "gpu": 8192}
 _FEWEST_TOKENS = 128
+# A conversation with all its answers' reasoning is taken to be at most this many times its longest example.
+_JOINED_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,12 @@ class Candidate:
 
 def fit(recipe: Recipe, estimator: Estimator, limits: Limits) -> tuple[Candidate, list[Candidate]]:
     """The fastest candidate that fits, or else the one that comes nearest; and those that were passed over for it."""
-    budgets = _budgets(recipe, estimator.work, estimator.setup)
+    budgets = budgets_for(recipe, estimator.work, estimator.setup)
     tried: list[Candidate] = []
     for count, setup in _setups_to_try(recipe, estimator.setup, limits):
         fitting = None
         for tokens in reversed(budgets):
-            candidate = _place(estimator, dataclasses.replace(setup, micro_batch_tokens=tokens), limits, count)
+            candidate = place(estimator, dataclasses.replace(setup, micro_batch_tokens=tokens), limits, count)
             if not candidate.fits:
                 tried.append(candidate)
                 break
@@ -90,18 +92,19 @@ def _setups_to_try(recipe: Recipe, base: Setup, limits: Limits) -> Iterator[tupl
             yield count, dataclasses.replace(base, checkpointing=checkpointing, **storage)  # type: ignore[arg-type]
 
 
-def _budgets(recipe: Recipe, work: Workload, setup: Setup) -> list[int]:
+def budgets_for(recipe: Recipe, work: Workload, setup: Setup) -> list[int]:
     if recipe.micro_batch_tokens != "auto":
         return [recipe.micro_batch_tokens]
     fewest = max(work.longest_row, _FEWEST_TOKENS)
-    # Rows share a long prefix only if their own tokens fit in the micro-batch beside it.
-    budgets = [max(_AMPLE_TOKENS["cpu" if setup.on_cpu else "gpu"], fewest, 2 * work.prefix)]
+    # Rows share a long start only if their own tokens fit in the micro-batch beside it.
+    joined = setup.options.shared_prefix * min(work.joined_tokens, _JOINED_ROWS * work.longest_row)
+    budgets = [max(_AMPLE_TOKENS["cpu" if setup.on_cpu else "gpu"], fewest, 2 * work.prefix, joined)]
     while budgets[-1] > fewest:
         budgets.append(max(budgets[-1] // 2, fewest))
     return budgets
 
 
-def _place(estimator: Estimator, setup: Setup, limits: Limits, count: int) -> Candidate:
+def place(estimator: Estimator, setup: Setup, limits: Limits, count: int) -> Candidate:
     available = list(limits.devices.values())[:count]
     counts = limits.layer_counts or _split_layers(estimator, setup, available)
     memories = [
@@ -157,7 +160,7 @@ def fitting_reasons(recipe: Recipe, chosen: Candidate, tried: list[Candidate], n
         else "More would gain little speed on this kind of device. The result does not depend on it.",
         "gradient_checkpointing": "Offloaded layers are computed again in the backward pass."
         if setup.offload
-        else f"On, because {unchecked}. It costs about half again the time and changes no result."
+        else f"On, because {unchecked}. It costs up to half again the time and changes no result."
         if setup.checkpointing
         else "Off, which is faster: the activations fit.",
         "quantization": f"nf4, because {unquantized}. It is the one automatic step that changes the result."
@@ -185,9 +188,9 @@ def fitting_reasons(recipe: Recipe, chosen: Candidate, tried: list[Candidate], n
 def verdict(recipe: Recipe, chosen: Candidate, limits: Limits, max_length: int, would_fit: Callable[..., bool]) -> str:
     """Whether it fits; if not, by how much and what would. `would_fit(**fields)` tries other settings."""
     memory = chosen.memory
-    place = ", ".join(list(limits.devices)[: len(chosen.layer_counts)])
+    where = ", ".join(list(limits.devices)[: len(chosen.layer_counts)])
     required, available = format_bytes(memory.required_bytes), format_bytes(memory.available_bytes)
-    amounts = f"{required} of the {available} available on {place}"
+    amounts = f"{required} of the {available} available on {where}"
     if chosen.fits:
         return f"Fits: it needs about {amounts}."
     if chosen.shortfall > 0:

@@ -10,7 +10,8 @@ from nbtoolkit.planning.anatomy import Anatomy, Attention, Layer, Weights
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.recipe import FOUR_BIT
 from nbtoolkit.step.cpu_memory import KEPT_KERNELS, KERNEL_BYTES, LARGEST_FROM_HEAP
-from nbtoolkit.step.options import CPU_TILE, GPU_TILE, KEPT_KEYS, PREFIX_COPIES, StepOptions, head_block_width
+from nbtoolkit.step.options import CPU_TILE, GPU_TILE, KEPT_KEYS, Spare, StepOptions, head_block_width, varlen_takes
+from nbtoolkit.step.packing import REPEATED_SHARE
 from nbtoolkit.units import MIB
 
 # Bytes a weight. 4 bits, one 8-bit scale for 64 weights, and one fp32 scale for 256 of those.
@@ -110,6 +111,7 @@ class Setup:
     checkpointing: bool = False
     offload: bool = False
     host_tables: bool = False
+    spare: Spare = dataclasses.field(default_factory=Spare)
 
     @property
     def weight_size(self) -> int:
@@ -176,17 +178,26 @@ class Estimator:
 
         kept = self._kept[layers] or [0.0]
         remade = self._remakes_experts(setup) * sum(layer.expert_width for layer in anatomy.layers[layers]) * setup.size
-        # The fused layers keep their adapters as they multiplied them: cast, or stacked.
-        activations = tokens * (sum(kept) - remade) + 2 * setup.options.fused_lora * sum(self._trained[layers])
-        if setup.checkpointing:
-            activations = len(kept) * tokens * anatomy.hidden * setup.size
-        activations += tokens * anatomy.token_width * setup.size
+        spare, trained = setup.spare, sum(self._trained[layers])
+        wide = spare.whole_mlp * 2 * sum(layer.mlp_width for layer in anatomy.layers[layers]) * setup.size
+        activations = tokens * (sum(kept) - remade + wide)
         scratch = max(self._scratch_bytes(number, tokens, setup) for number in self._kinds)
         # The loss is over before any layer's backward pass begins, so only the larger of the two counts.
         loss = has_head * _loss_bytes(anatomy, tokens, self.work, setup)
-        activations += max(0, scratch - loss)
+        beside_loss = 0.0
+        if setup.checkpointing:
+            activations = (len(kept) - spare.plain_layers) * tokens * anatomy.hidden * setup.size
+            # The layers without a checkpoint are freed before any other is computed again.
+            beside_loss = tokens * sum(kept[::-1][: spare.plain_layers])
+            scratch += max(0, beside_loss - tokens * max(kept))
+        # A micro-batch's gradients grow as its activations go.
+        activations = max(activations, 4 * trained * (setup.options.fused_lora and not setup.offload))
+        activations += tokens * anatomy.token_width * setup.size + max(beside_loss, scratch - loss)
+        activations, loss = spare.lanes * activations, spare.lanes * loss
 
-        adapter = sum(self._trained[layers]) * (_TRAINED_BYTES + 4 * self.work.keeps_reference)
+        # The fused layers keep the adapters as they multiply them, and each further lane has gradients of its own.
+        copies = setup.options.fused_lora * setup.work_size + 4 * (spare.lanes - 1) + 4 * self.work.keeps_reference
+        adapter = trained * (_TRAINED_BYTES + copies)
         # So is the writing of answers, which takes fewer at once if they would fill over half of the free memory.
         row = written_row_bytes(anatomy, self.work.longest_row, setup.work_size) * len(kept) / len(anatomy.layers)
         writing = min(
@@ -199,6 +210,7 @@ class Estimator:
         runtime += setup.compiles_kernels * KERNEL_BYTES * (KEPT_KERNELS if self.work.rows_vary else _FEWEST_KERNELS)
         headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
         loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
+        weights += spare.prepacked_weights * 2 * setup.size * sum(size * n for size, n in self._matrices.items())
         parts = weights, adapter, activations, loss, runtime, headroom, loading, host
         return Memory(*map(int, parts), available_bytes=available)  # type: ignore[misc]
 
@@ -236,6 +248,12 @@ class Estimator:
         tiles = _tile_bytes(anatomy, layer.attention, tokens, self.work, setup) if layer.attention else 0
         if setup.checkpointing:  # By the attention's turn, all that came after it is freed.
             tiles -= tokens * (2 * layer.mlp_width + layer.expert_width) * setup.size
+        if setup.spare.unpacked_weights:  # All but the last matrix wait for the backward pass, which unpacks that one.
+            sizes = [item.inputs * item.outputs for item in layer.linears]
+            stays = sum(sizes[:-1] if setup.options.fused_layers and layer.is_gated else sizes)
+            mlp, experts, tiles = (
+                part + stays * max(setup.weight_size, 4 * setup.options.widen) for part in (mlp, experts, tiles)
+            )
         return setup.checkpointing * tokens * self._kept[number] + max(mlp, experts, tiles)
 
 
@@ -268,7 +286,13 @@ def _is_tiled(work: Workload, setup: Setup) -> bool:
 
 def _attends_in_tiles(anatomy: Anatomy, own: Attention, work: Workload, setup: Setup) -> bool:
     is_beyond_sdpa = anatomy.has_softcap or work.longest_row > (own.window or work.longest_row)
-    return _is_tiled(work, setup) or (setup.options.attention in ("matmul", "sdpa") and is_beyond_sdpa)
+    has_other_kernel = setup.options.attention is None or _attends_in_one_call(anatomy, own, work, setup)
+    return _is_tiled(work, setup) or (is_beyond_sdpa and not has_other_kernel)
+
+
+def _attends_in_one_call(anatomy: Anatomy, own: Attention, work: Workload, setup: Setup) -> bool:
+    windowed = work.longest_row > (own.window or work.longest_row)
+    return varlen_takes(setup.options.attention, own.head_size, windowed=windowed, softcap=anatomy.has_softcap)
 
 
 def _tile_bytes(anatomy: Anatomy, own: Attention, tokens: int, work: Workload, setup: Setup) -> float:
@@ -294,11 +318,12 @@ def _attention_bytes(anatomy: Anatomy, own: Attention, work: Workload, setup: Se
         widths = 3 * queries if setup.quadratic_attention else 2 * queries + 2 * key_width
         return (widths + 2 * own.gate_width + masked * work.longest_row) * setup.size + matrices
     is_tiled, padding = _attends_in_tiles(anatomy, own, work, setup), _GROUP_PADDING if work.rows_vary else 1
-    if kernel == "sdpa" and not (setup.on_cpu or is_tiled):
+    in_one_call = _attends_in_one_call(anatomy, own, work, setup)
+    if not (setup.on_cpu or is_tiled or (in_one_call and kernel != "efficient")):
         keys = queries
-    own_share = 1 - work.prefix * work.batch_size / work.step_tokens
-    copies = min(1 / own_share, 1 + PREFIX_COPIES) if setup.options.shared_prefix else 1
-    stored = queries + 2 * keys * copies
+    stored = queries + 2 * keys
+    if in_one_call:  # Its output is the very tensor that the next layer keeps.
+        return stored * setup.size
     if is_tiled:
         early = min(work.longest_row, KEPT_KEYS) * (setup.on_cpu and not anatomy.has_softcap)
         probabilities = own.heads * early * (early + min(early, CPU_TILE)) / 2 / work.longest_row
@@ -306,15 +331,17 @@ def _attention_bytes(anatomy: Anatomy, own: Attention, work: Workload, setup: Se
     if kernel == "sdpa" and not setup.fused_sdpa:  # torch's math backend keeps its inputs and its softmax, in fp32.
         return (stored + own.heads * work.longest_row) * 4 * padding
     # The output of rows that need no padding is the very tensor that the next layer keeps.
-    return (stored + queries * (work.rows_vary or copies > 1)) * setup.work_size * padding
+    return (stored + queries * (work.rows_vary or bool(work.prefix))) * setup.work_size * padding
 
 
 def _micro_batch_tokens(work: Workload, setup: Setup) -> int:
     budget, longest = setup.micro_batch_tokens, work.longest_row
     if setup.options.attention is None:
         return max(work.together * longest, min(budget, work.batch_size * longest))
-    shared = setup.options.shared_prefix * work.prefix * (work.batch_size - 1)
-    return max(work.together * longest, min(budget, work.step_tokens - shared))
+    lanes, prefix = setup.spare.lanes, setup.options.shared_prefix * work.prefix * (1 - REPEATED_SHARE)
+    step = setup.options.shared_prefix * work.joined_tokens or work.step_tokens - prefix * (work.batch_size - 1)
+    # With lanes this is the mean of one, each of which has the prefix.
+    return int(max(work.together * longest / lanes, min(budget, (step + prefix * (lanes - 1)) / lanes)))
 
 
 def _loss_bytes(anatomy: Anatomy, tokens: int, work: Workload, setup: Setup) -> float:

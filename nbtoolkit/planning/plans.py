@@ -14,7 +14,7 @@ from nbtoolkit.planning.memory import Memory
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.pretrained.peft_adapter import PeftAdapter
 from nbtoolkit.recipe import FIELDS, FOUR_BIT, Recipe
-from nbtoolkit.step.options import StepOptions
+from nbtoolkit.step.options import Spare, StepOptions
 from nbtoolkit.units import format_bytes, format_seconds
 
 _COLOURS = {
@@ -40,6 +40,7 @@ class Blueprint:
     anatomy: Anatomy
     work: Workload
     options: StepOptions
+    spare: Spare
     peft_targets: tuple[str, ...]
     device_map: dict[str, str]
     unquantized_fits: bool

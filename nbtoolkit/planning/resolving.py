@@ -21,6 +21,7 @@ from nbtoolkit.planning.fitting import ASKED, Candidate, Limits, fit, fitting_re
 from nbtoolkit.planning.memory import Estimator, Setup
 from nbtoolkit.planning.plans import Blueprint, Plan
 from nbtoolkit.planning.restrictions import check_embeddings, choose_targets, why_no_offload, why_no_quantization
+from nbtoolkit.planning.spending import spend, with_spending
 from nbtoolkit.planning.starting import check_base, inherited
 from nbtoolkit.planning.tuning import tune, weakness
 from nbtoolkit.planning.vocabulary import (
@@ -133,6 +134,8 @@ class _Planner:
         chosen, tried = fit(recipe, estimator, limits)
         no_nf4 = self._no_quantization(settings.device, anatomy, "nf4")
         reasons |= fitting_reasons(recipe, chosen, tried, f"None: {no_nf4}" if no_nf4 else "")
+        fitted, chosen = chosen, spend(recipe, estimator, limits, chosen, self.machine.cpu)
+        reasons = with_spending(reasons, fitted.setup, chosen.setup, len(anatomy.layers))
         if stored := hub.stored_quantization(self.config):
             is_kept = stored == chosen.setup.quantization == limits.stored
             unpacked = f"{reasons['quantization']} The files hold {stored}, which is unpacked while loading."
@@ -172,6 +175,7 @@ class _Planner:
             anatomy=anatomy,
             work=work,
             options=chosen.setup.options,
+            spare=chosen.setup.spare,
             peft_targets=choose_targets(anatomy, recipe.lora_targets).for_peft,
             device_map=_device_map(anatomy, chosen, limits),
             # The spare tenth is for generating with the model before it is quantized.
@@ -218,8 +222,6 @@ class _Planner:
         if self.loaded.options:
             options, fast_reason = self.loaded.options, "Only the parts that passed their check on this device."
         elif recipe.fast:
-            # Only a passed trial counts: Triton needs a C compiler, which many images lack.
-            triton = dtype.value == "bf16" and native and machine.device(device.value).trials.get("triton") == "ok"
             backend = Backend(
                 is_cpu=device.value == "cpu",
                 dtype=computed,
@@ -227,7 +229,9 @@ class _Planner:
                 attention=attention.value,
                 attention_is_explicit=recipe.attention != "auto",
                 efficient_sdpa=efficient,
-                triton=triton,
+                passed=frozenset(
+                    name for name, result in machine.device(device.value).trials.items() if result == "ok"
+                ),
             )
             options, fast_reason = choose_options(
                 self.config,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nbtoolkit.data import Examples, Pairs, Prompts
+from nbtoolkit.data import Examples, Pairs, Prompts, Tokenized
 from nbtoolkit.errors import ToolkitError
 from nbtoolkit.planning.methods import options
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.step.batches import common_prefix
+from nbtoolkit.step.packing import Packer
 
 _SAMPLE = 32
 _MOST_STEPS = 10**15
@@ -33,6 +33,8 @@ class Workload:
     written_rows: int = 0
     """How many answers the model writes for a step."""
     keeps_reference: bool = False
+    joined_tokens: int = 0
+    """If turns of a conversation are separate examples, the size of a heavy step in which they share their start."""
 
     @classmethod
     def assumed(cls, recipe: Recipe, max_length: int) -> Workload:
@@ -52,13 +54,17 @@ class Workload:
         likely = max(
             lengths.mean() * count + 3 * lengths.std() * math.sqrt(count), lengths.max() + lengths.mean() * (count - 1)
         )
+        groups, joined = turn_groups(rows), 0
+        if groups is not None:  # They stay side by side, so a step may well be the heaviest.
+            likely, joined = heaviest, _joined_tokens(rows, count)
         sample = [rows[int(index)] for index in np.linspace(0, len(rows) - 1, min(_SAMPLE, len(rows)))]
         steps = total_steps(recipe, len(rows))
         return cls(
             longest_row=longest,
             batch_size=count * each,
             step_tokens=min(heaviest, math.ceil(likely)) if recipe.shuffle else heaviest,
-            prefix=common_prefix(sample),
+            prefix=Packer(sample, share=True).prefix,
+            joined_tokens=joined,
             # Where a group's prompt is computed once, nearly all other tokens are scored.
             target_share=float((rows.trained_counts / lengths).max()) if each == 1 else 1.0,
             rows_vary=bool(each > 1 or lengths.mean() < 0.95 * longest),
@@ -73,6 +79,23 @@ class Workload:
             written_rows=self.batch_size * (recipe.method == "grpo"),
             keeps_reference=bool(options(recipe).get("beta")),
         )
+
+
+def turn_groups(rows: Examples) -> np.ndarray | None:
+    """If the template makes several examples of some conversation, each example's conversation, numbered from 0."""
+    if not (isinstance(rows, Tokenized) and rows.report.count("rewritten")):
+        return None
+    # The windows of a long plain text come from one sequence, and share nothing.
+    goes_on = (np.diff(rows.source_rows) == 0) & (np.diff(rows.sequences) > 0)
+    return np.concatenate([[0], np.cumsum(~goes_on)])
+
+
+def _joined_tokens(rows: Examples, count: int) -> int:
+    """The largest of some runs of `count` examples, among them those that hold the longest."""
+    longest, last = int(rows.lengths.argmax()), len(rows) - count
+    starts = np.append(np.linspace(0, last, _SAMPLE), np.linspace(longest - count + 1, longest, 4)).clip(0, last)
+    steps = ([rows[start + index] for index in range(count)] for start in set(starts.astype(int).tolist()))
+    return math.ceil(max(Packer(step, share=True).size(range(count)) for step in steps))
 
 
 def _rows_of_an_example(recipe: Recipe) -> int:

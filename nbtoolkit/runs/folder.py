@@ -78,6 +78,8 @@ class Record:
     """Its rewards, if all of them are built in. A folder's word is not enough to import the others."""
     reward_code: str | None = None
     """A digest of the reward functions of the latest stretch of training."""
+    joins_turns: bool = False
+    """Whether the examples of one conversation stay side by side when shuffled. A run keeps the order that it began in."""
 
     @property
     def quantize_experts(self) -> bool:

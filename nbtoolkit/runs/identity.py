@@ -59,6 +59,7 @@ def new_record(
         parent=plan.start_from,
         built_in_rewards=rewards.given if rewards and all(map(is_built_in, rewards.given)) else [],
         reward_code=rewards.digest if rewards else None,
+        joins_turns=True,
     )
     record.describe(plan)
     return record

@@ -1,15 +1,15 @@
 """Attention within each row of a packed micro-batch, so that no row sees another.
 
 SDPA and the tiled kernel take rectangles. For them, rows of similar length are laid side by side and padded on the
-right: a few calls serve any number of rows, and causality alone keeps the padding unseen. flash-attn's
-variable-length kernel takes the packed rows as they are.
+right: a few calls serve any number of rows, and causality alone keeps the padding unseen. The variable-length
+kernels take the packed rows as they are.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nbtoolkit.step.batches import MicroBatch
+from nbtoolkit.step.batches import MicroBatch, Span
 from nbtoolkit.step.indices import Indices
 from nbtoolkit.step.modules import no_autocast
-from nbtoolkit.step.options import Scoring, StepOptions
-from nbtoolkit.step.tiled_attention import TiledAttention
+from nbtoolkit.step.options import VARLEN_KERNELS, Scoring, StepOptions
+from nbtoolkit.step.tiled_attention import Rectangle, TiledAttention
+from nbtoolkit.step.varlen_attention import VarlenAttention
 
 _NAME = "nbtoolkit"
 _SIMILAR_LENGTH = 0.75
@@ -55,15 +56,18 @@ def _route(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *
     return output.unflatten(0, (len(query), -1)), None
 
 
-class GroupedAttention:
-    """Sends each layer to SDPA or to the tiled kernel. Only the latter takes a softcap, sinks or a window as it is."""
+class PackedAttention:
+    """Sends each layer to the chosen kernel if that can take it. The tiled one takes softcaps, sinks and windows."""
 
     def __init__(self, batch: MicroBatch, options: StepOptions) -> None:
-        self._options, self._prefix = options, batch.prefix
-        self._groups = side_by_side(batch, options.align)
-        self._longest = batch.prefix + max(batch.lengths)
+        self._options, self._spans = options, batch.spans
+        self._longest = max(len(span.places) for span in batch.spans)
+        kernel = options.attention
+        self._varlen = VarlenAttention(batch, kernel) if kernel and kernel in VARLEN_KERNELS else None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if self._varlen and self._varlen.takes(query, value, scoring):
+            return self._varlen(query, key, value, scoring)
         beyond_sdpa = scoring.softcap or scoring.sinks is not None or self._longest > (scoring.window or self._longest)
         prefers_tiles = self._options.attention == "matmul" and self._longest > self._options.sdpa_up_to
         if (prefers_tiles or beyond_sdpa) and not scoring.dropout:
@@ -74,68 +78,74 @@ class GroupedAttention:
 
     @functools.cached_property
     def _tiled(self) -> TiledAttention:
-        return TiledAttention(self._groups, self._prefix)
+        return TiledAttention(rectangles(self._spans, 1))
 
     @functools.cached_property
     def _sdpa(self) -> SdpaAttention:
-        return SdpaAttention(self._groups, self._prefix)
+        return SdpaAttention(rectangles(self._spans, self._options.align))
 
 
-def side_by_side(batch: MicroBatch, align: int) -> list[np.ndarray]:
-    """Each group's token numbers as (rows, width), with -1 for padding. A prefix is the first group.
+def rectangles(spans: Sequence[Span], align: int) -> list[Rectangle]:
+    """Rows whose own tokens begin and end at similar positions, side by side.
 
-    With the prefix, each row is a multiple of `align` long: a CPU's 16-bit softmax is slow on the remainder.
+    Each is a multiple of `align` long: a CPU's 16-bit softmax is slow on the remainder.
     """
-    groups, start = [np.arange(batch.prefix)[None]] if batch.prefix else [], batch.prefix
-    for similar in _similar(batch.lengths):
-        lengths = np.array(similar)[:, None]
-        places = np.arange(lengths.max() + -(batch.prefix + lengths.max()) % align)
-        groups.append(np.where(places < lengths, start + lengths.cumsum(0) - lengths + places, -1))
-        start += lengths.sum()
-    return groups
-
-
-def _similar(lengths: list[int]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for length in lengths:
-        if groups and length >= min(_SIMILAR_LENGTH * groups[-1][0], groups[-1][0] - _FREE_PADDING):
-            groups[-1].append(length)
+    groups: list[list[Span]] = []
+    for span in sorted((span for span in spans if len(span.own)), key=lambda span: -len(span.places)):
+        if similar := next((group for group in groups if _are_similar([*group, span])), None):
+            similar.append(span)
         else:
-            groups.append([length])
-    return groups
+            groups.append([span])
+    found = []
+    for group in groups:
+        queries, keys = np.full((2, len(group), len(group[0].places) + -len(group[0].places) % align), -1)
+        for line, span in enumerate(group):
+            keys[line, : len(span.places)], queries[line, span.shared : len(span.places)] = span.places, span.own
+        found.append(Rectangle(queries[:, min(span.shared for span in group) :], keys))
+    return found
+
+
+def _are_similar(spans: list[Span]) -> bool:
+    """The longest comes first."""
+    width = len(spans[0].places) - min(span.shared for span in spans)
+    return min(len(span.places) - span.shared for span in spans) >= min(_SIMILAR_LENGTH * width, width - _FREE_PADDING)
 
 
 class SdpaAttention:
-    """torch's SDPA, with one call for each group of `side_by_side`."""
+    """torch's SDPA, with one call for each rectangle."""
 
-    def __init__(self, groups: list[np.ndarray], prefix: int) -> None:
-        self._groups, self._prefix = [group.shape for group in groups], prefix
-        tokens = np.concatenate([group.ravel() for group in groups])
-        self._has_padding = bool((tokens < 0).any())
+    def __init__(self, groups: list[Rectangle]) -> None:
+        self._shapes = {"queries": [one.queries.shape for one in groups], "keys": [one.keys.shape for one in groups]}
+        queries, keys = (np.concatenate([side.ravel() for side in sides]) for sides in zip(*groups, strict=True))
+        padding = np.flatnonzero(queries < 0)
+        self._shares, self._is_in_place = not np.array_equal(keys, queries), np.array_equal(keys, np.arange(len(keys)))
         self._indices = Indices(
-            tokens=tokens.clip(min=0), slots=np.flatnonzero(tokens >= 0), padding=np.flatnonzero(tokens < 0)
+            queries=queries.clip(min=0),
+            keys=keys.clip(min=0),
+            slots=np.argsort(queries)[len(padding) :],
+            padding=padding,
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        queries, keys, values = (self._side_by_side(tensor) for tensor in (query, key, value))
-        outputs = []
-        for number, (own_query, *own) in enumerate(zip(queries, keys, values, strict=True)):
-            if self._prefix and number:
-                shared = (tensor[0].expand(len(own_query), -1, -1, -1) for tensor in (keys, values))
-                own = [torch.cat(pair, 1) for pair in zip(shared, own, strict=True)]
-            outputs.append(_sdpa(own_query, own[0], own[1], scoring).flatten(0, 1))
+        sides = self._laid_out(query, "queries"), self._laid_out(key, "keys"), self._laid_out(value, "keys")
+        outputs = [_sdpa(*tensors, scoring).flatten(0, 1) for tensors in zip(*sides, strict=True)]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        if self._has_padding:
-            slots, tokens, padding = (self._indices.on(query.device, name) for name in ("slots", "tokens", "padding"))
-            output = _Rearrange.apply(output, slots, tokens, padding)
-        return output
+        if self._is_in_place:
+            return output
+        return _Rearrange.apply(
+            output, *(self._indices.on(query.device, name) for name in ("slots", "queries", "padding"))
+        )
 
-    def _side_by_side(self, tensor: Tensor) -> list[Tensor]:
-        if self._has_padding:
-            tokens, slots = (self._indices.on(tensor.device, name) for name in ("tokens", "slots"))
-            tensor = _Rearrange.apply(tensor, tokens, slots, None)
-        parts = tensor.split([rows * width for rows, width in self._groups]) if len(self._groups) > 1 else [tensor]
-        return [part.unflatten(0, shape) for part, shape in zip(parts, self._groups, strict=True)]
+    def _laid_out(self, tensor: Tensor, side: str) -> list[Tensor]:
+        if side == "keys" and self._shares:
+            tensor = tensor.index_select(0, self._indices.on(tensor.device, "keys"))
+        elif not self._is_in_place:
+            tensor = _Rearrange.apply(
+                tensor, *(self._indices.on(tensor.device, name) for name in ("queries", "slots")), None
+            )
+        shapes = self._shapes[side]
+        parts = tensor.split([rows * width for rows, width in shapes]) if len(shapes) > 1 else [tensor]
+        return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -177,40 +187,3 @@ class _Rearrange(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.index_select(0, ctx.back)
         return grad if ctx.unused is None else grad.index_fill_(0, ctx.unused, 0), None, None, None
-
-
-class VarlenAttention:
-    """The prefix is a sequence of its own, and also heads each row's keys; the kernel aligns causality at the end."""
-
-    def __init__(self, batch: MicroBatch) -> None:
-        prefix = np.arange(batch.prefix)
-        ends = batch.prefix + np.cumsum(batch.lengths)
-        own = [np.arange(end - length, end) for end, length in zip(ends, batch.lengths, strict=True)]
-        first = [prefix] if batch.prefix else []
-        queries, keys = first + own, first + [np.concatenate([prefix, tokens]) for tokens in own]
-        self._has_prefix = bool(batch.prefix)
-        self._longest = max(map(len, queries)), max(map(len, keys))
-        self._indices = Indices(
-            keys=np.concatenate(keys),
-            query_bounds=np.cumsum([0, *map(len, queries)], dtype=np.int32),
-            key_bounds=np.cumsum([0, *map(len, keys)], dtype=np.int32),
-        )
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        from flash_attn import flash_attn_varlen_func
-
-        if self._has_prefix:
-            key, value = (tensor.index_select(0, self._indices.on(query.device, "keys")) for tensor in (key, value))
-        return flash_attn_varlen_func(
-            query,
-            key,
-            value,
-            self._indices.on(query.device, "query_bounds"),
-            self._indices.on(query.device, "key_bounds"),
-            *self._longest,
-            dropout_p=scoring.dropout,
-            softmax_scale=scoring.scale,
-            causal=True,
-            window_size=(scoring.window - 1, 0) if scoring.window else (-1, -1),
-            softcap=scoring.softcap or 0.0,
-        )

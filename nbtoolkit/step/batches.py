@@ -1,18 +1,27 @@
-"""Splitting a step's rows into micro-batches: packed end to end, or padded."""
+"""Micro-batches, and rows in their padded form. `packing` lays them end to end."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtoolkit.data import Row
-from nbtoolkit.step.options import PREFIX_COPIES
 
-# Sharing costs a masked attention call, which a prefix below this share of the tokens does not pay for.
-_WORTHWHILE_PREFIX = 0.03
+
+class Span(NamedTuple):
+    """Where a row lies in a packed micro-batch."""
+
+    places: np.ndarray
+    """For each of the row's tokens, its index in the micro-batch."""
+    shared: int
+    """This many at the start are an earlier row's."""
+
+    @property
+    def own(self) -> np.ndarray:
+        return self.places[self.shared :]
 
 
 @dataclass(frozen=True)
@@ -21,46 +30,13 @@ class MicroBatch:
 
     input_ids: np.ndarray
     rows: list[int]
-    """Which of the step's rows these are, longest first."""
-    lengths: list[int]
-    """The tokens that each row has to itself, after the prefix."""
-    prefix: int
-    """How many tokens at the start belong to every row."""
+    """Which of the step's rows these are."""
     position_ids: np.ndarray
     predictors: np.ndarray
-    """Flat indices of the tokens whose output is scored."""
+    """Flat indices of the tokens whose output is scored. A shared token may be there several times."""
     targets: np.ndarray
-    written_out: WrittenOut | None = None
-    """Set if some rows share more than the prefix. Attention then takes these rows, and not `lengths`."""
-
-
-@dataclass(frozen=True)
-class WrittenOut:
-    """The same rows, each with all its tokens after the prefix."""
-
-    batch: MicroBatch
-    sources: np.ndarray
-    """For each of its tokens, the one that is computed."""
-    firsts: np.ndarray
-    """For each token that is computed, its first place here."""
-
-
-def packed(rows: Sequence[Row], budget: int, *, share_prefix: bool, align: int = 1) -> list[MicroBatch]:
-    """First-fit decreasing. A row longer than the budget is a micro-batch of its own."""
-    inputs = [inputs_of(row) for row in rows]
-    prefix = common_prefix(rows) if share_prefix else 0
-    bins: list[list[int]] = []
-    room: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda index: -len(inputs[index])):
-        own = len(inputs[index]) - prefix
-        fitting = (n for n, left in enumerate(room) if own <= left and len(bins[n]) * prefix <= PREFIX_COPIES * budget)
-        chosen = next(fitting, len(bins))
-        if chosen == len(bins):
-            bins.append([])
-            room.append(budget - prefix)
-        bins[chosen].append(index)
-        room[chosen] -= own
-    return [pack(rows, inputs, members, prefix if len(members) > 1 else 0, align) for members in bins]
+    spans: Sequence[Span] = ()
+    """One for each row, if they are packed."""
 
 
 def padded(rows: Sequence[Row], budget: int, *, together: int = 1) -> list[MicroBatch]:
@@ -77,10 +53,9 @@ def padded(rows: Sequence[Row], budget: int, *, together: int = 1) -> list[Micro
         count = max(1, budget // width // together) * together
         members, order = order[:count], order[count:]
         input_ids = np.stack([np.pad(inputs[index], (0, width - len(inputs[index])), "edge") for index in members])
-        lengths = [len(inputs[index]) for index in members]
         positions = np.tile(np.arange(width), (len(members), 1))
-        starts = [line * width for line in range(len(members))]
-        batches.append(MicroBatch(input_ids, members, lengths, 0, positions, *_scored(rows, members, starts)))
+        scored = targets_of([rows[index] for index in members], np.arange(positions.size).reshape(positions.shape))
+        batches.append(MicroBatch(input_ids, members, positions, *scored))
     return batches
 
 
@@ -110,28 +85,7 @@ def inputs_of(row: Row) -> np.ndarray:
     return np.asarray(row.input_ids[: np.flatnonzero(row.trained)[-1]], dtype=np.int64)
 
 
-def common_prefix(rows: Sequence[Row]) -> int:
-    """The tokens that all rows start with, stopping short of the first one whose output is scored."""
-    limit = min(int(np.argmax(row.trained)) for row in rows) - 1
-    starts = np.stack([row.input_ids[:limit] for row in rows])
-    length = int(np.cumprod((starts == starts[0]).all(axis=0)).sum())
-    return length if length * (len(rows) - 1) >= _WORTHWHILE_PREFIX * sum(len(row.input_ids) for row in rows) else 0
-
-
-def pack(rows: Sequence[Row], inputs: list[np.ndarray], members: list[int], prefix: int, align: int) -> MicroBatch:
-    """`members` are the numbers of the rows to take, longest first."""
-    lengths = [len(inputs[index]) - prefix for index in members]
-    starts = np.cumsum([0, *lengths[:-1]]).tolist()
-    tokens = np.concatenate([inputs[members[0]][:prefix], *(inputs[index][prefix:] for index in members)])
-    positions = np.concatenate([np.arange(prefix), *(np.arange(prefix, prefix + length) for length in lengths)])
-    filler = (0, -len(tokens) % align)
-    lengths[-1] += filler[1]  # The filler trails the last row, so no real token sees it.
-    tokens, positions = np.pad(tokens, filler, "edge"), np.pad(positions, filler, "edge")
-    return MicroBatch(tokens[None], members, lengths, prefix, positions[None], *_scored(rows, members, starts))
-
-
-def _scored(rows: Sequence[Row], members: list[int], starts: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Predictors and targets, where position p of a row lies at the flat index start + p."""
-    predictors = [start + np.flatnonzero(rows[index].trained) - 1 for index, start in zip(members, starts, strict=True)]
-    targets = [rows[index].input_ids[rows[index].trained] for index in members]
-    return np.concatenate(predictors), np.concatenate(targets).astype(np.int64)
+def targets_of(rows: Sequence[Row], places: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Predictors and targets, given the flat indices of each row's tokens."""
+    predictors = [own[np.flatnonzero(row.trained) - 1] for row, own in zip(rows, places, strict=True)]
+    return np.concatenate(predictors), np.concatenate([row.input_ids[row.trained] for row in rows]).astype(np.int64)

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 
 from nbtoolkit.units import MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+# Each thread but the first allocates from heaps of this size, and gives an empty one back unless the padding is as large.
+_THREAD_HEAP = 64 * MIB
 LARGEST_FROM_HEAP = 32 * MIB
 KEPT_KERNELS = 256
 KERNEL_BYTES = int(0.57 * MIB)
@@ -29,12 +31,14 @@ def tuned_heap(*, frugal: bool) -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, MIB // 8 if frugal else LARGEST_FROM_HEAP)
     libc.mallopt(_M_TRIM_THRESHOLD, MIB if frugal else 2**31 - 1)
+    libc.mallopt(_M_TOP_PAD, MIB // 8 if frugal else _THREAD_HEAP)
     try:
         yield
     finally:
         # The settings cannot be read back. These are the ones that glibc reaches by itself once large blocks are freed.
         libc.mallopt(_M_MMAP_THRESHOLD, LARGEST_FROM_HEAP)
         libc.mallopt(_M_TRIM_THRESHOLD, 2 * LARGEST_FROM_HEAP)
+        libc.mallopt(_M_TOP_PAD, MIB // 8)
         libc.malloc_trim(0)
 
 

@@ -74,12 +74,10 @@ class _Cache:
     def recording(self, batch: MicroBatch, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Wrap a packed batch's attention so that it also fills the cache."""
         lengths = self._lengths[batch.rows]
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        starts = np.repeat(np.cumsum([0, *batch.lengths[:-1]]), lengths)
         where = Indices(
             rows=np.repeat(batch.rows, lengths),
-            positions=positions,
-            tokens=np.where(positions < batch.prefix, positions, starts + positions),
+            positions=np.concatenate([np.arange(length) for length in lengths]),
+            tokens=np.concatenate([span.places[:length] for span, length in zip(batch.spans, lengths, strict=True)]),
         )
 
         def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbtoolkit.families import family_in
-from nbtoolkit.step.linears import times_transposed
+from nbtoolkit.step.frozen import times_transposed
 from nbtoolkit.step.modules import aligned, no_autocast
 from nbtoolkit.step.options import WIDEST_BLOCK, head_block_width
 from nbtoolkit.step.token_rows import TokenRows, unwrapped

@@ -5,9 +5,10 @@ Each makes fewer passes over memory than the stock one, and keeps less for the b
 
 from __future__ import annotations
 
+import contextvars
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,30 +16,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbtoolkit.families import family_in
+from nbtoolkit.step.gated_mlp import gated_forward
 from nbtoolkit.step.indices import Indices
 from nbtoolkit.step.linears import FusedLinears
-from nbtoolkit.step.modules import aligned, swapped
+from nbtoolkit.step.modules import aligned, no_autocast
 from nbtoolkit.step.options import StepOptions
 
 # In the known families, the layers of each set read the same tensor.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# Each activation with its backward, which takes (gradient, input).
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "silu": (functional.silu, torch.ops.aten.silu_backward),
-    "gelu_pytorch_tanh": (
-        lambda x: functional.gelu(x, approximate="tanh"),
-        lambda grad, x: torch.ops.aten.gelu_backward(grad, x, approximate="tanh"),
-    ),
-}
 _STOCK_ROTARY = "apply_rotary_pos_emb"
+_scored: contextvars.ContextVar[Indices | None] = contextvars.ContextVar("scored", default=None)
 
 
-def fast_forwards(parent: Any, config: Any, options: StepOptions, dtype: torch.dtype) -> Iterator[tuple[Any, Callable]]:
+def fast_forwards(
+    parent: Any, config: Any, options: StepOptions, fuse: Callable[[Sequence[Any]], FusedLinears | None]
+) -> Iterator[tuple[Any, Callable]]:
     """Each module under `parent` that has a faster forward, with that forward. `config` is the whole model's."""
     norm = family_in(config).norm if options.fused_layers else None
 
     def linears(*layers: Any) -> FusedLinears | None:
-        return FusedLinears.of(layers, dtype, widen=options.widen) if options.fused_lora else None
+        return fuse(layers) if options.fused_lora else None
 
     children = dict(parent.named_children())
     for names in _SIBLINGS if options.fused_layers else ():
@@ -48,67 +45,55 @@ def fast_forwards(parent: Any, config: Any, options: StepOptions, dtype: torch.d
         if alone := linears(child):
             yield child, alone.forwards()[0]
         elif norm and type(child).__name__.endswith("RMSNorm") and not any(w.requires_grad for w in child.parameters()):
-            yield child, norm_forward(child, adds_one=norm == "1 + weight")
+            yield child, norm_forward(child, adds_one=norm == "1 + weight", fused=options.torch_norm)
         elif not hasattr(child, "base_layer"):
             if options.fused_layers:
-                down = linears(child.down_proj) if "down_proj" in dict(child.named_children()) else None
-                if forward := gated_forward(child, down, config.get_text_config()) if down else rotary_forward(child):
+                if down := linears(child.down_proj) if "down_proj" in dict(child.named_children()) else None:
+                    forward = gated_forward(child, down, config.get_text_config(), liger=options.liger)
+                else:
+                    forward = rotary_forward(child, liger=options.liger)
+                if forward:
                     yield child, forward
-            yield from fast_forwards(child, config, options, dtype)
+            yield from fast_forwards(child, config, options, fuse)
 
 
-def gated_forward(mlp: Any, down: FusedLinears, config: Any) -> Callable[[Tensor], Tensor] | None:
-    """A forward that keeps two of the MLP's four wide tensors and recomputes the others. None for other activations."""
-    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
-    if activation not in _ACTIVATIONS:
-        return None
+def norm_forward(norm: Any, *, adds_one: bool, fused: bool) -> Callable[[Tensor], Tensor]:
+    """A forward for an RMS norm with a frozen weight, which keeps only its input for the backward pass."""
+    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
 
     def forward(x: Tensor) -> Tensor:
-        gate, up = (
-            mlp.gate_up_proj(x).chunk(2, -1) if hasattr(mlp, "gate_up_proj") else (mlp.gate_proj(x), mlp.up_proj(x))
-        )
-        if not torch.is_grad_enabled():
-            return down.outputs(_ACTIVATIONS[activation][0](gate).mul_(up))[0]
-        return _GatedDown.apply(down, activation, gate, up, *down.adapters)
+        # The weight is read at each call, because an offloaded layer's weights come and go.
+        weight = getattr(norm, "weight", None)
+        if fused and (weight is None or x.dtype in (weight.dtype, torch.float32)):
+            return fused_norm(x, weight, epsilon, adds_one=adds_one)
+        weight = x.new_ones(()) if weight is None else weight.float() + 1 if adds_one else weight
+        return _RMSNorm.apply(x, weight, epsilon) if torch.is_grad_enabled() else _normalised(x, weight, epsilon)[0]
 
     return forward
 
 
-class _GatedDown(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, down: FusedLinears, activation: str, gate: Tensor, up: Tensor, *adapters: Tensor) -> Tensor:
-        (y,), kept = down.forward(_ACTIVATIONS[activation][0](gate).mul_(up))
-        ctx.save_for_backward(gate, up, *kept)
-        ctx.down, ctx.activation = down, activation
-        return y.detach()  # Autograd forbids in-place changes to a view made in here, and Llama 4 makes them.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, *kept = ctx.saved_tensors
-        activate, through_activation = _ACTIVATIONS[ctx.activation]
-        opened = activate(gate)
-        d_product, *d_adapters = ctx.down.backward([grad], opened * up, kept, wants_input=True)
-        d_product = d_product.to(up.dtype)
-        d_up = opened.mul_(d_product)
-        return None, None, through_activation(d_product.mul_(up), gate), d_up, *d_adapters
+def fused_norm(x: Tensor, weight: Tensor | None, epsilon: float, *, adds_one: bool = False) -> Tensor:
+    """torch's kernel wants one dtype, and autocast would make that fp32. In 16 bits, `1 + weight` would lose digits."""
+    with no_autocast(x.device):
+        if weight is not None and adds_one:
+            plain = functional.rms_norm(x, x.shape[-1:], None, epsilon)
+            return torch.addcmul(plain, plain, weight)
+        return functional.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), epsilon)
 
 
-def norm_forward(norm: Any, *, adds_one: bool) -> Callable[[Tensor], Tensor]:
-    """A forward for an RMS norm with a frozen weight, which keeps only its input for the backward pass."""
-    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
-    if not hasattr(norm, "weight"):
-        return lambda x: _RMSNorm.apply(x, x.new_ones((), dtype=torch.float32), epsilon)
-    # The weight is read at each call, because an offloaded layer's weights come and go.
-    return lambda x: _RMSNorm.apply(x, norm.weight.float() + 1 if adds_one else norm.weight.float(), epsilon)
+def _normalised(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The norm's output, and what each token was multiplied by."""
+    wide = x.float()
+    factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return (wide * factor).mul_(weight).to(x.dtype), factor
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
-        factor = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        y, factor = _normalised(x, weight, epsilon)
         ctx.save_for_backward(x, weight, factor)
-        return (wide * factor).mul_(weight).to(x.dtype)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,7 +103,7 @@ class _RMSNorm(torch.autograd.Function):
         return weighted.addcmul_(wide, along, value=-1).mul_(factor).to(x.dtype), None, None
 
 
-def rotary_forward(attention: Any) -> Callable[..., Any] | None:
+def rotary_forward(attention: Any, *, liger: bool) -> Callable[..., Any] | None:
     """This module's own forward, calling our embedding. Patching its Python module would reach other models too."""
     forward = inspect.unwrap(type(attention).forward)
     if _STOCK_ROTARY not in forward.__code__.co_names or "forward" in vars(attention):
@@ -128,18 +113,32 @@ def rotary_forward(attention: Any) -> Callable[..., Any] | None:
     def embed(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         if cos.shape[-1] != query.shape[-1]:  # Only a part of each head turns.
             return stock(query, key, cos, sin)
+        if liger:
+            return liger_rotated(query, key, cos, sin)
         cos, sin = cos[:, None].to(query.dtype), sin[:, None, :, : sin.shape[-1] // 2].to(query.dtype)
-        return _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
+        return _rotate(query, cos, sin), _rotate(key, cos, sin)
 
     def embed_one(x: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Tensor:
         cos, sin = (angles.unsqueeze(unsqueeze_dim).to(x.dtype) for angles in (cos, sin[..., : sin.shape[-1] // 2]))
-        return _Rotate.apply(x, cos, sin)
+        return _rotate(x, cos, sin)
 
     takes_one = "cos" in list(inspect.signature(getattr(stock, "forward", stock)).parameters)[:2]
     names = forward.__globals__ | {_STOCK_ROTARY: embed_one if takes_one else embed}
     copy = types.FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return types.MethodType(copy, attention)
+
+
+def liger_rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one kernel, which writes over them."""
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    with torch.cuda.device_of(query):  # Triton launches on the current card.
+        return LigerRopeFunction.apply(query, key, cos, sin)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _rotated(x, cos, sin, 1)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -161,23 +160,23 @@ class _Rotate(torch.autograd.Function):
         return _rotated(grad, cos, sin, -1), None, None
 
 
-def last_forward(layer: Any, align: int) -> Callable[..., Any]:
-    """A forward for the last layer, whose MLP skips all but the `scored` tokens: no later layer reads the others."""
-    whole = layer.forward
+def last_forwards(whole: Callable[..., Any], mlp: Callable[..., Any], align: int) -> tuple[Callable, Callable]:
+    """Forwards for the last layer and its MLP, which skips all but the `scored` tokens: nothing reads the others."""
 
     def forward(*args: Any, scored: Indices | None = None, **kwargs: Any) -> Any:
-        if scored is None:
+        before = _scored.set(scored)
+        try:
             return whole(*args, **kwargs)
-        mlp = layer.mlp.forward
+        finally:
+            _scored.reset(before)
 
-        def where_scored(x: Tensor) -> Any:
-            at = scored.on(x.device, "predictors")
-            result = mlp(aligned(x.index_select(1, at), align))
-            y, *routing = result if isinstance(result, tuple) else (result,)
-            y = torch.zeros_like(x, dtype=y.dtype).index_copy_(1, at, y[:, : len(at)])
-            return (y, *routing) if routing else y
+    def where_scored(x: Tensor) -> Any:
+        if (scored := _scored.get()) is None:
+            return mlp(x)
+        at = scored.on(x.device, "distinct")
+        result = mlp(aligned(x.index_select(1, at), align))
+        y, *routing = result if isinstance(result, tuple) else (result,)
+        y = torch.zeros_like(x, dtype=y.dtype).index_copy_(1, at, y[:, : len(at)])
+        return (y, *routing) if routing else y
 
-        with swapped(layer.mlp, "forward", where_scored):
-            return whole(*args, **kwargs)
-
-    return forward
+    return forward, where_scored

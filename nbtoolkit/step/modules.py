@@ -48,6 +48,13 @@ def aligned(x: Tensor, align: int) -> Tensor:
     return nn.functional.pad(x, (0, 0, 0, missing)) if missing else x
 
 
+def product_into(out: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    """Fill an empty `out` with `scale * left @ right`, for matrices or batches of them."""
+    if out.is_mps:  # In torch 2.13, MPS reads it in spite of beta=0, which would bring NaNs in.
+        out.zero_()
+    return (out.addmm_ if out.dim() == 2 else out.baddbmm_)(left, right, beta=0, alpha=scale)
+
+
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     if dtype == torch.float32:
         return no_autocast(device)

@@ -7,16 +7,18 @@ from typing import Any, Literal
 
 from nbtoolkit.families import family_in
 
-# Each row attends to its own copy of the prefix's keys and values. The copies stay within this many token budgets.
-PREFIX_COPIES = 2
-# A prompt's token that only attention repeats takes about this share of a token's memory.
-REPEATED_SHARE = 0.35
 WIDEST_BLOCK = 8192
 # On a CPU, matmul attention takes this many queries at once, and keeps its probabilities for a row's first tokens.
 CPU_TILE, KEPT_KEYS = 96, 512
 GPU_TILE = 512
 
-Kernel = Literal["matmul", "sdpa", "varlen"]
+Kernel = Literal["matmul", "sdpa", "flash", "efficient", "varlen"]
+VARLEN_KERNELS = ("flash", "efficient", "varlen")
+"""These take rows of any lengths in one call. The first two are torch's, and the last is the flash-attn package's."""
+_KERNEL_WORDS: dict[Kernel | None, str] = {
+    "flash": "torch's variable-length flash",
+    "efficient": "torch's variable-length memory-efficient",
+}
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,30 @@ class StepOptions:
     fused_lora: bool = False
     fused_layers: bool = False
     """RMS norms, the rotary embedding and the gated MLP, which need a known family."""
+    torch_norm: bool = False
+    """The RMS norms by torch's fused kernel."""
+    liger: bool = False
+    """SwiGLU and the rotary embedding by Liger's kernels."""
     widen: bool = False
     """Multiply in fp32 what is stored in 16 bits, for CPUs that only emulate that dtype."""
     align: int = 1
     """Round token counts up to a multiple of this: oneDNN compiles and keeps a kernel for every 16-bit shape."""
+
+
+@dataclass(frozen=True)
+class Spare:
+    """What memory that is left over buys. None of it changes a result by more than rounding."""
+
+    plain_layers: int = 0
+    """With checkpointing, this many of the last layers go without."""
+    unpacked_weights: bool = False
+    """The quantized matrices that a checkpointed layer unpacks for its second pass serve its backward pass too."""
+    whole_mlp: bool = False
+    """A layer without a checkpoint keeps all of its MLP's wide tensors."""
+    prepacked_weights: bool = False
+    """A CPU keeps two more copies of the frozen matrices, in the layout that it multiplies fastest."""
+    lanes: int = 1
+    """A CPU runs this many micro-batches at once."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +82,8 @@ class Backend:
     attention: str
     attention_is_explicit: bool
     efficient_sdpa: bool
-    triton: bool
+    passed: frozenset[str]
+    """The trials that the device has passed. An optional kernel is used only on their word."""
 
 
 def choose_options(
@@ -73,21 +96,26 @@ def choose_options(
     dropout = lora_dropout > 0 or bool(_dropouts(text, ("dropout", "pdrop")))
     obstacle = _packing_obstacle(text, longest_row, family.attention_sinks) if family.packing else None
     packs = family.packing and not obstacle
+    has_trls_head = backend.dtype == "bf16" and backend.native_dtype and "triton" in backend.passed
     options = StepOptions(
         attention=_kernel(text, backend) if packs else None,
         sdpa_up_to=CPU_TILE if backend.is_cpu and not half_on_cpu and backend.attention == "sdpa" else 0,
         shared_prefix=packs and not dropout,
-        head=None if not plain_head else "trl" if backend.triton else "blocks",
+        head=None if not plain_head else "trl" if has_trls_head else "blocks",
         fused_lora=lora_dropout == 0 and not dora,
         fused_layers=family.fused_layers,
+        torch_norm=family.fused_layers and bool(family.norm) and "fused_norm" in backend.passed,
+        liger=family.fused_layers and "liger_kernel" in backend.passed,
         widen=half_on_cpu and not backend.native_dtype,
         align=16 if half_on_cpu and backend.native_dtype else 1,
     )
     parts = {
-        f"packed rows with {options.attention} attention": options.attention,
+        f"packed rows with {_KERNEL_WORDS.get(options.attention, options.attention)} attention": options.attention,
         "a shared prefix computed once": options.shared_prefix,
         "the output head on answer tokens only": options.head,
         "fused LoRA layers": options.fused_lora,
+        "torch's fused norm": options.torch_norm,
+        "Liger's kernels": options.liger,
     }
     sentences = [f"Uses {', '.join(name for name, used in parts.items() if used)}."] if any(parts.values()) else []
     if not family.packing:
@@ -101,6 +129,15 @@ def choose_options(
     if lora_dropout or dora:
         sentences.append(f"{'DoRA' if dora else 'lora_dropout'} needs the stock LoRA layers.")
     return options, " ".join(sentences)
+
+
+def varlen_takes(kernel: Kernel | None, head_size: int, *, windowed: bool, softcap: bool) -> bool:
+    """Whether this is a variable-length kernel that can serve such a layer."""
+    if kernel == "flash":  # Between 192 and 256, its backward pass does not run on consumer cards.
+        return not softcap and head_size % 8 == 0 and (head_size <= 192 or head_size == 256)
+    if kernel == "efficient":  # torch's gradient for it forgets the window.
+        return not (softcap or windowed) and head_size % 8 == 0
+    return kernel == "varlen"
 
 
 def head_block_width(targets: int, *, on_cpu: bool) -> int:
@@ -154,4 +191,9 @@ def _kernel(text: Any, backend: Backend) -> Kernel:
     # On a CPU, SDPA scores the keys that causality hides too, and its backward pass is slow in 16 bits. On cards
     # without an efficient kernel it keeps quadratic matrices.
     sdpa_is_better = backend.efficient_sdpa and not backend.is_cpu
+    if sdpa_is_better and not backend.attention_is_explicit:
+        if "flash_varlen" in backend.passed and backend.dtype != "fp32":
+            return "flash"
+        if "efficient_varlen" in backend.passed:
+            return "efficient"
     return "sdpa" if sdpa_is_better or backend.attention_is_explicit else "matmul"

@@ -6,31 +6,37 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from nbtoolkit.data import Row
 from nbtoolkit.step import batches
-from nbtoolkit.step.attention import GroupedAttention, VarlenAttention, routed_attention
+from nbtoolkit.step.attention import PackedAttention, routed_attention
 from nbtoolkit.step.batches import MicroBatch
-from nbtoolkit.step.groups import ALONE, Grouping, packed_groups, written_out_attention
+from nbtoolkit.step.frozen import PrepackedWeights
 from nbtoolkit.step.head import Head, beside_trained_rows, blockwise_log_probs, trl_log_probs
 from nbtoolkit.step.indices import Indices
-from nbtoolkit.step.layers import fast_forwards, last_forward
+from nbtoolkit.step.lanes import side_by_side
+from nbtoolkit.step.layers import fast_forwards, last_forwards
+from nbtoolkit.step.linears import FusedLinears, Prepared
 from nbtoolkit.step.modules import autocast, causal_model, decoder_layers, language_model, swapped, trained_weights
-from nbtoolkit.step.options import StepOptions
+from nbtoolkit.step.options import Spare, StepOptions
+from nbtoolkit.step.packing import Packer, work_in
 from nbtoolkit.step.randomness import OwnGenerators, seeded
 from nbtoolkit.step.token_rows import embedding_forward, unwrapped
+
+# Lanes do their work in about three quarters of the time, so they pay unless they add more than this to it.
+_MOST_LANE_WORK = 1.25
 
 
 @dataclass
 class Stepper:
-    """`micro_batch_tokens` and `checkpointing` may change between steps; the result does not depend on them."""
+    """`micro_batch_tokens`, `checkpointing` and `spare` may change between steps; the result does not depend on them."""
 
     module: Any
     options: StepOptions
@@ -39,10 +45,12 @@ class Stepper:
     micro_batch_tokens: int
     checkpointing: bool = False
     offloaded: bool = False
+    spare: Spare = field(default_factory=Spare)
     borrows_generators: bool = True
     """Whether dropout may draw from torch's default generators, and a checkpointed layer rewind them."""
     _generators: OwnGenerators | None = None
     _is_installed: bool = False
+    _prepared: Prepared = field(default_factory=Prepared)
 
     @property
     def backbone(self) -> Any:
@@ -58,22 +66,36 @@ class Stepper:
         head = self.options.head and unwrapped(model.get_output_embeddings())[0]
         if head and any(weight.requires_grad for weight in head.parameters()):
             self.options = replace(self.options, head=None)  # The fast heads give their weight no gradient.
-        forwards = [list(fast_forwards(layer, model.config, self.options, self.dtype)) for layer in layers]
+        parts, wholes = [], [layer.forward for layer in layers]
+        for number, layer in enumerate(layers):
+            setting = {"spare": functools.partial(self._spare_of, len(layers) - number), "prepared": self._prepared}
+            fuse = functools.partial(FusedLinears.of, dtype=self.dtype, widen=self.options.widen, **setting)
+            parts.append(dict(fast_forwards(layer, model.config, self.options, fuse)))
+        if self.options.attention:
+            mlp = layers[-1].mlp
+            wholes[-1], parts[-1][mlp] = last_forwards(wholes[-1], parts[-1].get(mlp, mlp.forward), self.options.align)
         with contextlib.ExitStack() as stack:
             stack.enter_context(swapped(self, "_is_installed", True))
-            stack.enter_context(self._with_forwards(itertools.chain(*forwards)))
+            stack.enter_context(self._with_forwards(itertools.chain(*(own.items() for own in parts))))
             if self.options.head and (embed := embedding_forward(model.get_input_embeddings())):
                 stack.enter_context(swapped(model.get_input_embeddings(), "forward", embed))
-            for layer, own in zip(layers, forwards, strict=True):
+            for number, layer in enumerate(layers):
                 for experts in filter(_makes_its_weights, _experts_of(layer)):
-                    stack.enter_context(
-                        swapped(experts, "forward", functools.partial(self._run_experts, experts.forward))
-                    )
+                    run = functools.partial(self._run_experts, len(layers) - number, experts.forward)
+                    stack.enter_context(swapped(experts, "forward", run))
                 stack.enter_context(swapped(layer, "gradient_checkpointing", False))  # `_run_layer` does that.
-                is_last = layer is layers[-1] and self.options.attention
-                forward = last_forward(layer, self.options.align) if is_last else layer.forward
-                stack.enter_context(swapped(layer, "forward", functools.partial(self._run_layer, layer, forward, own)))
+                run = functools.partial(self._run_layer, len(layers) - number, layer, wholes[number], parts[number])
+                stack.enter_context(swapped(layer, "forward", run))
             yield
+
+    def fixed_adapters(self) -> contextlib.AbstractContextManager[None]:
+        """The adapter must not change in this block, so it is cast only once."""
+        return swapped(self._prepared, "adapters", {})
+
+    def give_up_spare(self) -> bool:
+        """Free what spare memory was spent on. False if there was nothing."""
+        had, self.spare, self._prepared.weights = self.spare != Spare(), Spare(), PrepackedWeights()
+        return had
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -85,32 +107,67 @@ class Stepper:
         with OwnGenerators(seed) as generators, swapped(self, "_generators", generators):
             yield
 
-    def split(self, rows: Sequence[Row], grouping: Grouping = ALONE) -> list[MicroBatch]:
-        options, budget = self.options, self.micro_batch_tokens
+    def split(self, rows: Sequence[Row], together: int = 1) -> list[MicroBatch]:
+        """Each run of `together` rows stays in one micro-batch."""
         if not rows:
             return []
-        if not options.attention:
-            return batches.padded(rows, budget, together=grouping.together)
-        if grouping.size > 1:
-            return packed_groups(rows, budget, grouping, share=options.shared_prefix, align=options.align)
-        return batches.packed(rows, budget, share_prefix=options.shared_prefix, align=options.align)
+        if not self.options.attention:
+            return batches.padded(rows, self.micro_batch_tokens, together=together)
+        return self._packer(rows, together).batches(self.micro_batch_tokens)
 
-    def shrink(self, rows: Sequence[Row], grouping: Grouping = ALONE) -> bool:
+    def lanes(self, rows: Sequence[Row], together: int = 1) -> list[list[MicroBatch]]:
+        """`split`, into as many lanes as pay. Each gets the same number of threads."""
+        whole, threads = self.split(rows, together), torch.get_num_threads()
+        may_part = rows and self.options.attention and self.options.fused_lora and not self.checkpointing
+        for count in range(min(self.spare.lanes, threads), 1, -1) if may_part else ():
+            lanes = self._packer(rows, together).lanes(self.micro_batch_tokens, count)
+            slowest = max(map(work_in, lanes)) * threads / (threads // len(lanes))
+            if len(lanes) == count and slowest <= _MOST_LANE_WORK * work_in(whole):
+                return lanes
+        return [whole]
+
+    def shrink(self, rows: Sequence[Row], together: int = 1) -> bool:
         """Halve the micro-batches that these rows make. False if each is already as small as it can be."""
-        shared = [batch.input_ids.size for batch in self.split(rows, grouping) if len(batch.rows) > grouping.together]
+        shared = [batch.input_ids.size for batch in self.split(rows, together) if len(batch.rows) > together]
         if shared:
             self.micro_batch_tokens = max(1, min(self.micro_batch_tokens, max(shared)) // 2)
         return bool(shared)
 
+    def add_gradients(
+        self, lanes: Sequence[Iterable[MicroBatch]], loss: Callable[[MicroBatch], Tensor], scaled: Callable[..., Tensor]
+    ) -> Tensor:
+        """Add the gradient of each `scaled(loss(batch))` to the weights' `grad`, which must exist. Gives the summed loss."""
+        weights = [weight for weight in self.module.parameters() if weight.requires_grad]
+        # Each lane has sums of its own, so that the result does not depend on which one finishes first.
+        sums = [[weight.grad for weight in weights], *(list(map(torch.zeros_like, weights)) for _ in lanes[1:])]
+
+        def run(number: int) -> Tensor:
+            total = torch.zeros((), device=self.device)
+            for batch in lanes[number]:
+                share = loss(batch)
+                if self.options.fused_lora and not self.offloaded:  # One operation, where autograd has one a matrix.
+                    torch._foreach_add_(
+                        sums[number], torch.autograd.grad(scaled(share), weights, materialize_grads=True)
+                    )
+                else:
+                    scaled(share).backward()
+                total += share.detach()
+            return total
+
+        with self.fixed_adapters():
+            totals = side_by_side(run, range(len(lanes)))
+        for others in sums[1:]:
+            torch._foreach_add_(sums[0], others)
+        return sum(totals[1:], start=totals[0])
+
     def log_probs(self, batch: MicroBatch, temperature: float = 1) -> Tensor:
         """The log-probability of each of `batch.targets`, in fp32. The host does not wait for the device here."""
-        scored = Indices(predictors=batch.predictors, targets=batch.targets)
+        scored = Indices(predictors=batch.predictors, distinct=np.unique(batch.predictors), targets=batch.targets)
         if self.options.head is None:
             logits = self._call(self.module, batch, scored, None).logits.flatten(0, 1)
-            predictors, labels = scored.on(logits.device, "predictors"), logits.new_zeros(len(logits), dtype=torch.long)
-            labels[predictors] = scored.on(logits.device, "targets")
-            logits = logits.float() if temperature == 1 else logits.float() / temperature
-            return -functional.cross_entropy(logits, labels, reduction="none")[predictors].to(self.device)
+            log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
+            wanted = scored.on(logits.device, "predictors") * logits.shape[1] + scored.on(logits.device, "targets")
+            return log_probs.flatten().index_select(0, wanted).to(self.device)
         head, options = Head.of(causal_model(self.module)).at(temperature), self.options
         hidden, targets = self.scored_states(batch).to(head.weight.device), scored.on(head.weight.device, "targets")
         blockwise = functools.partial(blockwise_log_probs, widen=options.widen, align=options.align)
@@ -119,14 +176,22 @@ class Stepper:
 
     def scored_states(self, batch: MicroBatch, *, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """The final hidden states at the batch's predictors."""
-        scored = Indices(predictors=batch.predictors)
+        scored = Indices(predictors=batch.predictors, distinct=np.unique(batch.predictors))
         hidden = self._call(self.backbone, batch, scored, attend).last_hidden_state.flatten(0, 1)
         return hidden.index_select(0, scored.on(hidden.device, "predictors"))
 
     def attention(self, batch: MicroBatch) -> Callable[..., Tensor]:
-        if batch.written_out:
-            return written_out_attention(batch.written_out, self.attention(batch.written_out.batch))
-        return VarlenAttention(batch) if self.options.attention == "varlen" else GroupedAttention(batch, self.options)
+        return PackedAttention(batch, self.options)
+
+    def _packer(self, rows: Sequence[Row], together: int) -> Packer:
+        return Packer(rows, share=self.options.shared_prefix, align=self.options.align, together=together)
+
+    def _is_checkpointed(self, from_end: int) -> bool:
+        """`from_end` is 1 for the last layer."""
+        return self.offloaded or (self.checkpointing and from_end > self.spare.plain_layers)
+
+    def _spare_of(self, from_end: int) -> Spare:
+        return _for_layer(self.spare, self._is_checkpointed(from_end))
 
     def _call(self, model: Any, batch: MicroBatch, scored: Indices, attend: Callable[..., Tensor] | None) -> Any:
         arrays = Indices(input_ids=batch.input_ids, position_ids=batch.position_ids)
@@ -149,16 +214,23 @@ class Stepper:
                 stack.enter_context(routed_attention(self.backbone))
             yield
 
-    def _run_experts(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    def _run_experts(self, from_end: int, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Autograd would keep every layer's experts in full size, so they are made again in the backward pass."""
-        if not torch.is_grad_enabled() or self.checkpointing or self.offloaded:
+        if not torch.is_grad_enabled() or self._is_checkpointed(from_end):
             return forward(*args, **kwargs)
         return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
     def _run_layer(
-        self, layer: Any, forward: Callable[..., Any], parts: list[Any], /, *args: Any, **kwargs: Any
+        self,
+        from_end: int,
+        layer: Any,
+        forward: Callable[..., Any],
+        parts: dict[Any, Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        if not (torch.is_grad_enabled() and (self.checkpointing or self.offloaded)):
+        if not (torch.is_grad_enabled() and self._is_checkpointed(from_end)):
             return forward(*args, **kwargs)
 
         # The second pass, for the gradient, must drop out what the first one did.
@@ -167,7 +239,7 @@ class Stepper:
         def run(hidden: Tensor) -> Any:
             # A user's trainer runs the backward pass after `installed` has ended.
             with (
-                self._with_forwards(parts),
+                self._with_forwards(parts.items()),
                 swapped(layer, "gradient_checkpointing", False),
                 next(draws, None) or contextlib.nullcontext(),
             ):
@@ -176,6 +248,11 @@ class Stepper:
         # Only the reentrant form builds no graph at first; a graph would keep each offloaded layer on the device.
         hidden = args[0].detach().requires_grad_() if self.offloaded and not args[0].requires_grad else args[0]
         return checkpoint(run, hidden, use_reentrant=self.offloaded, preserve_rng_state=self.borrows_generators)
+
+
+@functools.cache
+def _for_layer(spare: Spare, is_checkpointed: bool) -> Spare:
+    return replace(spare, whole_mlp=False) if is_checkpointed else replace(spare, unpacked_weights=False)
 
 
 def _experts_of(layer: Any) -> list[Any]:

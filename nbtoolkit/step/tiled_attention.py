@@ -16,21 +16,27 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nbtoolkit.step.indices import Indices
+from nbtoolkit.step.modules import product_into
 from nbtoolkit.step.options import CPU_TILE, GPU_TILE, KEPT_KEYS, Scoring
 
 
-class TiledAttention:
-    """For the groups of `attention.side_by_side`."""
+class Rectangle(NamedTuple):
+    """Rows side by side: the indices of their tokens as (rows, positions), with -1 for padding. Both end together."""
 
-    def __init__(self, groups: list[np.ndarray], prefix: int) -> None:
-        self._layout = functools.cache(functools.partial(Layout, groups, prefix))
+    queries: np.ndarray
+    keys: np.ndarray
+
+
+class TiledAttention:
+    def __init__(self, groups: list[Rectangle]) -> None:
+        self._layout = functools.cache(functools.partial(Layout, groups))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layout = self._layout(key.shape[1], CPU_TILE if query.is_cpu else GPU_TILE, scoring.window)
@@ -39,9 +45,7 @@ class TiledAttention:
 
 
 def _scaled_products(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    # In torch 2.13, MPS reads the tensor in spite of beta=0, so an empty one would bring NaNs in.
-    start = left.new_empty if left.is_cpu else left.new_zeros
-    return start(left.shape[0], left.shape[1], right.shape[1]).baddbmm_(left, right.mT, beta=0, alpha=scale)
+    return product_into(left.new_empty(left.shape[0], left.shape[1], right.shape[1]), left, right.mT, scale)
 
 
 def _probabilities(query: Tensor, key: Tensor, tile: Tile, layout: Layout, scoring: Scoring) -> tuple[Tensor, Any]:
@@ -78,8 +82,8 @@ class _Tiled(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: Layout, scoring: Scoring, kept_keys: int
     ) -> Tensor:
-        stored = layout.queries(query), layout.pairs(key, value)
-        queries, pairs = (tensor.float() for tensor in stored)
+        stored = layout.queries(query), torch.stack([key, value])
+        queries, pairs = stored[0].float(), layout.pairs(stored[1].float())
         outputs, kept = torch.empty_like(queries), []
         for group in layout.groups:
             for tile in group.tiles:
@@ -94,7 +98,7 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (queries, pairs, *saved), layout, scoring = ctx.saved_tensors, ctx.layout, ctx.scoring
-        queries, pairs = queries.float(), pairs.float()
+        queries, pairs = queries.float(), layout.pairs(pairs.float())
         d_outputs, kept = layout.queries(grad, zero_padding=True).float(), iter(saved)
         d_queries, d_pairs = torch.empty_like(queries), torch.empty_like(pairs)
         for group in layout.groups:
@@ -151,10 +155,10 @@ class Group:
 class Layout:
     """A line is one key head of one token, and a slot is a place that a line is gathered to."""
 
-    def __init__(self, groups: list[np.ndarray], prefix: int, key_heads: int, step: int, window: int | None) -> None:
+    def __init__(self, groups: list[Rectangle], key_heads: int, step: int, window: int | None) -> None:
         self.groups: list[Group] = []
         self.future = functools.cache(_future)
-        self._key_heads, self._prefix_lines = key_heads, prefix * key_heads
+        self._key_heads = key_heads
         queries: list[np.ndarray] = []
         keys: list[np.ndarray] = []
 
@@ -163,8 +167,7 @@ class Layout:
             earlier.append((tokens[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel())
             return slice(start, start + len(earlier[-1]))
 
-        for number, own in enumerate(groups):
-            tokens = np.hstack([np.tile(np.arange(prefix if number else 0), (len(own), 1)), own])
+        for own, tokens in groups:
             matrices, length, tiles = len(own) * key_heads, tokens.shape[1], []
             start = length - own.shape[1]
             for first, stop in itertools.pairwise([start, *range(start - start % step + step, length, step), length]):
@@ -172,20 +175,21 @@ class Layout:
                 earliest = first - window + 1 if window else -count
                 edge = min(0, earliest) - 1 if earliest + count > 1 else None
                 seen = slice(max(0, earliest), stop)
-                tiles.append(Tile(place(tokens[:, first:stop], queries), matrices, count, seen, edge))
+                tiles.append(Tile(place(own[:, first - start : stop - start], queries), matrices, count, seen, edge))
             self.groups.append(Group(place(tokens, keys), matrices, tiles))
 
         query_lines, key_lines = np.concatenate(queries), np.concatenate(keys)
         padding = np.flatnonzero(query_lines < 0)
-        key_slots = np.argsort(key_lines, kind="stable")[len(padding) :]
-        copies = self._prefix_lines * sum(map(len, groups))
+        lines, firsts = np.unique(key_lines, return_index=True)
+        copies = np.setdiff1d(np.flatnonzero(key_lines >= 0), firsts)
         self._indices = Indices(
             query_lines=query_lines.clip(min=0),
             query_slots=np.argsort(query_lines)[len(padding) :],
             padding=padding,
             key_lines=key_lines.clip(min=0),
-            key_slots=np.concatenate([key_slots[: copies : sum(map(len, groups))], key_slots[copies:]]),
-            prefix_slots=key_slots[:copies],
+            key_slots=firsts[lines >= 0],
+            copy_slots=copies,
+            copied_lines=key_lines[copies],
         )
 
     def queries(self, query: Tensor, *, zero_padding: bool = False) -> Tensor:
@@ -199,17 +203,17 @@ class Layout:
         lines = queries.index_select(0, self._indices.on(queries.device, "query_slots"))
         return lines.view(-1, self._key_heads * lines.shape[1], lines.shape[2])
 
-    def pairs(self, key: Tensor, value: Tensor) -> Tensor:
-        """Keys and values as (2, slots, head size). Each row has a copy of the prefix's."""
-        return torch.stack([key, value]).flatten(1, 2).index_select(1, self._indices.on(key.device, "key_lines"))
+    def pairs(self, stacked: Tensor) -> Tensor:
+        """Keys and values as (2, slots, head size). Each row has a copy of those that it shares."""
+        return stacked.flatten(1, 2).index_select(1, self._indices.on(stacked.device, "key_lines"))
 
-    def summed_by_token(self, pairs: Tensor) -> tuple[Tensor, ...]:
-        """The way back from `pairs` for a gradient. Gathers are far quicker than a scatter-add."""
-        lines, size = pairs.index_select(1, self._indices.on(pairs.device, "key_slots")), pairs.shape[-1]
-        if self._prefix_lines:
-            copies = pairs.index_select(1, self._indices.on(pairs.device, "prefix_slots"))
-            lines[:, : self._prefix_lines] = copies.view(2, self._prefix_lines, -1, size).sum(2)
-        return lines.view(2, -1, self._key_heads, size).unbind()
+    def summed_by_token(self, pairs: Tensor) -> list[Tensor]:
+        """The way back from `pairs` for a gradient. Gathers are far quicker than a scatter-add, so it has the copies."""
+        firsts, copies, lines = (
+            self._indices.on(pairs.device, name) for name in ("key_slots", "copy_slots", "copied_lines")
+        )
+        sums = [side.index_select(0, firsts).index_add_(0, lines, side.index_select(0, copies)) for side in pairs]
+        return [side.view(-1, self._key_heads, side.shape[-1]) for side in sums]
 
 
 def _future(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,11 +20,13 @@ from torch.nn.functional import linear
 from nbtoolkit.data import Row
 from nbtoolkit.hardware.attention import DECLINED
 from nbtoolkit.hardware.quantization import import_bitsandbytes
-from nbtoolkit.step import batches
-from nbtoolkit.step.attention import GroupedAttention, VarlenAttention
+from nbtoolkit.step.attention import PackedAttention
+from nbtoolkit.step.frozen import dense_weight
+from nbtoolkit.step.gated_mlp import GATES, LigerGate
 from nbtoolkit.step.head import Head, blockwise_log_probs, trl_log_probs
-from nbtoolkit.step.linears import dense_weight
+from nbtoolkit.step.layers import fused_norm, liger_rotated
 from nbtoolkit.step.options import Kernel, Scoring, StepOptions
+from nbtoolkit.step.packing import Packer
 
 _Operation = Callable[..., torch.Tensor]
 
@@ -75,14 +77,21 @@ def fused_adamw(device: str) -> None:
     torch.testing.assert_close(weights[0].cpu(), weights[1], msg="wrong answer: the fused update differs")
 
 
-def attention(kernel: Kernel, dtype: torch.dtype, device: str, *, share_prefix: bool = True) -> None:
+def attention(
+    kernel: Kernel,
+    dtype: torch.dtype,
+    device: str,
+    *,
+    share_prefix: bool = True,
+    windows: Sequence[int | None] = (None,),
+) -> None:
     """The step's own call, on rows of unequal length with grouped heads, against attention by plain products."""
-    rows = [Row(np.arange(length), np.arange(length) >= 24) for length in (64, 57, 29)]
-    (batch,) = batches.packed(rows, 256, share_prefix=share_prefix)
-    exact = GroupedAttention(batch, StepOptions(attention="matmul"))
-    tried = VarlenAttention(batch) if kernel == "varlen" else GroupedAttention(batch, StepOptions(attention=kernel))
+    rows = [Row(np.r_[0:23, length : 2 * length - 23], np.arange(length) >= 24) for length in (164, 157, 29)]
+    (batch,) = Packer(rows, share=share_prefix).batches(512)
+    sides = [PackedAttention(batch, StepOptions(attention=side)) for side in (kernel, "matmul")]  # type: ignore[arg-type]
     shapes: list[tuple[int, ...]] = [(batch.input_ids.size, heads, 64) for heads in (4, 2, 2)]
-    compare(device, dtype, shapes, 3e-2, *(partial(side, 0, scoring=Scoring(1 / 8)) for side in (tried, exact)))
+    for window in windows:
+        compare(device, dtype, shapes, 3e-2, *(partial(side, 0, scoring=Scoring(1 / 8, window)) for side in sides))
 
 
 def fused_sdpa(backend: SDPBackend, device: str) -> None:
@@ -106,6 +115,35 @@ def triton(device: str) -> None:
     tried = partial(trl_log_probs, targets=targets.to(device), head=Head(weight.to(device), 1.0, None))
     exact = partial(blockwise_log_probs, targets=targets, head=Head(weight, 1.0, None), widen=True)
     compare(device, torch.bfloat16, [(32, 64)], 3e-2, tried, exact)
+
+
+def norm(device: str) -> None:
+    if not hasattr(torch.ops.aten, "_fused_rms_norm_backward"):
+        raise RuntimeError("not supported by this release of torch")
+    weight = torch.randn(128).half()
+
+    def exact(x: torch.Tensor) -> torch.Tensor:
+        return x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt() * weight
+
+    compare(device, torch.float16, [(32, 128)], 3e-2, lambda x: fused_norm(x, weight.to(device), 1e-6), exact)
+
+
+def liger(device: str) -> None:
+    """Liger's SwiGLU and rotary embedding, which need a working Triton. Both write over their inputs."""
+    gates = LigerGate(), GATES["silu"]
+    sides = (lambda gate, up, side=side: side.with_autograd(gate.clone(), up.clone()) for side in gates)
+    compare(device, torch.float16, [(8, 96)] * 2, 3e-2, *sides)
+    angles, weight = torch.randn(1, 8, 16).repeat(1, 1, 2), torch.randn(32)
+
+    def tried(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        turned = liger_rotated(query.clone(), key.clone(), angles.cos().to(query), angles.sin().to(query))
+        return torch.cat(turned, 1) * weight.to(query)
+
+    def exact(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        both = torch.cat([query, key], 1)
+        return (both * angles.cos() + torch.cat([-both[..., 16:], both[..., :16]], -1) * angles.sin()) * weight
+
+    compare(device, torch.float16, [(1, 4, 8, 32), (1, 2, 8, 32)], 3e-2, tried, exact)
 
 
 def quantized(method: str, device: str) -> None:
@@ -134,7 +172,11 @@ TRIALS: dict[str, Callable[[str], Any]] = {
     "fused_adamw": fused_adamw,
     "flash_sdpa": partial(fused_sdpa, SDPBackend.FLASH_ATTENTION),
     "efficient_sdpa": partial(fused_sdpa, SDPBackend.EFFICIENT_ATTENTION),
-    "flash_attn": lambda device: attention("varlen", torch.float16, device),
+    "flash_attn": partial(attention, "varlen", torch.float16),
+    "flash_varlen": partial(attention, "flash", torch.float16, windows=(None, 40)),
+    "efficient_varlen": partial(attention, "efficient", torch.float16),
+    "fused_norm": norm,
+    "liger_kernel": liger,
     "triton": triton,
     "bitsandbytes": lambda device: import_bitsandbytes(),
     "nf4": partial(quantized, "nf4"),

@@ -24,7 +24,7 @@ from nbtoolkit.step.modules import autocast, causal_model, trained_weights
 from nbtoolkit.step.options import StepOptions
 from nbtoolkit.step.stepper import Stepper
 
-# The first two rows attend side by side, one of them padded, and the third alone. The last tokens of each are scored.
+# Rows that share a prefix, of which two attend side by side, one of them padded. The last tokens of each are scored.
 _PREFIX, _LENGTHS, _SCORED = 8, (30, 27, 13), 5
 ROW_TOKENS, LONGEST_ROW = sum(_LENGTHS), max(_LENGTHS)
 # A difference passes at once within so many units of the dtype's rounding. Gradients gather it over every layer.
@@ -39,8 +39,13 @@ _PARTS = {
     "shared_prefix": "the shared prefix",
     "fused_lora": "the fused LoRA layers",
     "fused_layers": "the fused norms, rotary embedding and MLP",
+    "torch_norm": "torch's fused norm",
+    "liger": "Liger's kernels",
 }
-_PLAIN_TORCH: dict[str, Any] = {"head": "blocks", "attention": "matmul"}
+_NEEDS = {"shared_prefix": "attention", "torch_norm": "fused_layers", "liger": "fused_layers"}
+# What may stand in for a kernel, best first.
+_PLAIN_TORCH = {"trl": ["blocks"], "sdpa": ["matmul"], "matmul": ["matmul"], "varlen": ["matmul"]}
+_PLAIN_TORCH |= {"flash": ["sdpa", "matmul"], "efficient": ["sdpa", "matmul"]}
 
 
 class StockStepFailed(Exception):
@@ -68,15 +73,17 @@ def verify(stepper: Stepper, tokens: Sequence[int], rounding: float) -> Verdict:
         # Starting from the stock step, take each part back unless it brings a fault. This finds several faults too.
         sound, faults = StepOptions(widen=planned.widen, align=planned.align, sdpa_up_to=planned.sdpa_up_to), []
         for name, words in _PARTS.items():
-            if not getattr(planned, name) or (name == "shared_prefix" and not sound.attention):
+            if not getattr(planned, name) or (name in _NEEDS and not getattr(sound, _NEEDS[name])):
                 continue
             wanted = replace(sound, **{name: getattr(planned, name)})
             if not (problem := comparison.fault(wanted)):
                 sound = wanted
                 continue
-            plain = replace(wanted, **{name: _PLAIN_TORCH[name]}, sdpa_up_to=0) if name in _PLAIN_TORCH else wanted
-            if plain != wanted and not comparison.fault(plain):
-                sound, words = plain, f"the kernel of {words}, for which plain torch stands in"
+            for kernel in _PLAIN_TORCH.get(getattr(planned, name), ()):
+                plain = replace(wanted, **{name: kernel, "sdpa_up_to": 0})
+                if plain != wanted and not comparison.fault(plain):
+                    sound, words = plain, f"the kernel of {words}, for which plain torch stands in"
+                    break
             faults.append(f"{words} ({problem})")
         return Verdict(sound, tuple(faults))
 
@@ -159,7 +166,7 @@ class _Comparison:
         stepper = replace(self._stepper, options=options, micro_batch_tokens=ROW_TOKENS + LONGEST_ROW)
         with stepper.installed():
             (batch,) = stepper.split(self._rows)
-            return self._result([stepper.log_probs(batch)])
+            return self._result([stepper.log_probs(batch).view(-1, _SCORED)[np.argsort(batch.rows)].flatten()])
 
     def _stock_step(self) -> dict[str, Tensor]:
         """The model's own forward on one row at a time, so that no padding or packing of ours is part of it."""
@@ -196,7 +203,6 @@ class _Comparison:
 
 
 def _rows(tokens: Sequence[int]) -> list[Row]:
-    """Longest first, as micro-batches order them."""
     supply = itertools.cycle(tokens)
     prefix = list(itertools.islice(supply, _PREFIX))
     ids = [np.array([*prefix, *itertools.islice(supply, length + 1 - _PREFIX)]) for length in _LENGTHS]

@@ -21,6 +21,7 @@ from nbtoolkit.model.handle import Model
 from nbtoolkit.objectives.choosing import objective_maker, rewards_of
 from nbtoolkit.planning import methods
 from nbtoolkit.planning.plans import record_speed
+from nbtoolkit.planning.workload import turn_groups
 from nbtoolkit.runs import checkpoints, folder, identity, saved_adapter
 from nbtoolkit.runs.checkpoints import State
 from nbtoolkit.runs.run import Run, TrainingInterrupted
@@ -252,7 +253,8 @@ class Job:
 
     def _restored(self, stepper: Stepper) -> Loop:
         plan, run = self._model.plan, self.run
-        objective = self._objective(stepper, Schedule(plan.settings, len(self._rows)).first_epoch)
+        schedule = Schedule(plan.settings, len(self._rows), turn_groups(self._rows) if run.record.joins_turns else None)
+        objective = self._objective(stepper, schedule.first_epoch)
         optimiser = Optimiser(stepper.module, plan)
         state, best = State(run.record.fingerprint), {}
         history = self._writer.rewind(self._eval_rows.fingerprint if self._eval_rows else None) if self._writer else []
@@ -264,7 +266,7 @@ class Job:
         if state.scaler:
             optimiser.scaler.load_state_dict(state.scaler)
         run.history[:], run.record.peak_bytes = history, state.peak_bytes
-        parts = plan, stepper, objective, optimiser, self._rows, self._eval_rows, run.history
+        parts = plan, schedule, stepper, objective, optimiser, self._rows, self._eval_rows, run.history
         return Loop(*parts, self._ranks, self.stop, self._progress, self._on_step, best)
 
     def _on_step(self, step: Step, norm: float) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -20,7 +20,7 @@ from nbtoolkit.events import Listener, Note, Step
 from nbtoolkit.objectives.lessons import Lesson, Objective, without_dropout
 from nbtoolkit.objectives.sft import mean_loss
 from nbtoolkit.planning import Plan
-from nbtoolkit.step.groups import ALONE
+from nbtoolkit.step.batches import MicroBatch
 from nbtoolkit.step.options import draws_random_numbers
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.training.optimiser import Optimiser
@@ -43,6 +43,7 @@ class TornUpdate(Exception):
 @dataclass
 class Loop:
     plan: Plan
+    schedule: Schedule
     stepper: Stepper
     objective: Objective
     optimiser: Optimiser
@@ -58,7 +59,6 @@ class Loop:
     """With early stopping, the adapter that had the lowest evaluation loss."""
 
     def __post_init__(self) -> None:
-        self.schedule = Schedule(self.plan.settings, len(self.rows))
         self._has_dropout = draws_random_numbers(self.stepper.module.config, self.plan.lora_dropout)
         self._team = RankTeam(self.ranks, self.stop, self.progress, self.stepper.device)
         self._lesson: Lesson | None = None  # Kept until its step is done, so that a retry writes no answers again.
@@ -147,16 +147,22 @@ class Loop:
         An fp16 step that overflows is done again at half the scale, not skipped.
         """
         optimiser, scaler = self.optimiser, self.optimiser.scaler
+        was_stopped = False
+
+        def unless_stopped(batches: list[MicroBatch]) -> Iterator[MicroBatch]:
+            nonlocal was_stopped
+            for batch in batches:
+                if self.stop.wanted:
+                    was_stopped = True
+                    return
+                yield batch
+
         while True:
             optimiser.zero_gradients()
-            totals = torch.zeros(2, device=self.stepper.device)  # The loss, and how many ranks want to stop.
-            for batch in self.stepper.split(lesson.rows, lesson.grouping):
-                if self.stop.wanted:
-                    totals[1] = 1
-                    break
-                share = lesson.loss(batch)
-                scaler.scale(share).backward()
-                totals[0] += share.detach()
+            lanes = list(map(unless_stopped, self.stepper.lanes(lesson.rows, lesson.together)))
+            total = self.stepper.add_gradients(lanes, lesson.loss, scaler.scale)
+            # The loss, and how many ranks want to stop.
+            totals = torch.stack([total, torch.full_like(total, was_stopped)])
             self.ranks.add_up([totals, *optimiser.gradients])
             loss, stops = totals.tolist()
             if stops:
@@ -199,9 +205,11 @@ class Loop:
 
     def _give_up_something(self, error: Exception) -> None:
         stepper = self.stepper
-        rows, grouping = (self._lesson.rows, self._lesson.grouping) if self._lesson else ([], ALONE)
+        rows, together = (self._lesson.rows, self._lesson.together) if self._lesson else ([], 1)
         may_checkpoint = self.plan.recipe.gradient_checkpointing is not False
-        if stepper.shrink(rows, grouping):
+        if stepper.give_up_spare():
+            change = "less memory spent on speed"
+        elif stepper.shrink(rows, together):
             change = f"micro-batches of at most {stepper.micro_batch_tokens:,} tokens"
         elif may_checkpoint and not stepper.checkpointing:
             stepper.checkpointing, change = True, "gradient checkpointing"
@@ -210,7 +218,7 @@ class Loop:
             ways = ["free memory on the device"] + ["set gradient_checkpointing='auto'"] * (not may_checkpoint)
             ways += ["set offload=True"] * (self.plan.device != "cpu" and not self.plan.offload)
             raise ToolkitError(
-                f"Out of memory in step {self.done + 1}, with one {'pair' if grouping.together > 1 else 'row'} of "
+                f"Out of memory in step {self.done + 1}, with one {'pair' if together > 1 else 'row'} of "
                 f"{longest:,} tokens at a time and nothing left to give up. To continue this run, "
                 f"{' or '.join(ways)}. For a new one, lower max_length, quantize, or choose a smaller model."
             ) from error

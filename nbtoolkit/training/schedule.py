@@ -11,8 +11,9 @@ from nbtoolkit.recipe import Recipe
 
 
 class Schedule:
-    def __init__(self, recipe: Recipe, rows: int) -> None:
-        self._recipe, self._rows = recipe, rows
+    def __init__(self, recipe: Recipe, rows: int, groups: np.ndarray | None = None) -> None:
+        """`groups` numbers the rows from 0 upward. Those with one number are shuffled as one."""
+        self._recipe, self._groups = recipe, np.arange(rows) if groups is None else groups
         self._epoch, self._order = -1, np.arange(0)
         self.steps, self._steps_per_epoch = total_steps(recipe, rows), math.ceil(rows / recipe.batch_size)
 
@@ -23,7 +24,8 @@ class Schedule:
         if epoch != self._epoch:
             # NumPy keeps this generator's stream fixed across releases, so a run resumes alike after an upgrade.
             shuffled = np.random.RandomState([self._recipe.seed, epoch]).permutation
-            self._epoch, self._order = epoch, (shuffled if self._recipe.shuffle else np.arange)(self._rows)
+            places = np.argsort((shuffled if self._recipe.shuffle else np.arange)(self._groups[-1] + 1))
+            self._epoch, self._order = epoch, np.argsort(places[self._groups], kind="stable")
         return self._order[step * size : (step + 1) * size].tolist()
 
     def first_epoch(self) -> list[list[int]]:

@@ -37,7 +37,7 @@ def test_the_merged_model_predicts_as_the_live_one_which_is_unchanged(tiny_model
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("quantization", ["nf4", "int8"])
 def test_a_weight_is_quantized_again_exactly_as_it_was_loaded(tiny_model, quantization, dtype):
-    from nbtoolkit.step.linears import dense_weight
+    from nbtoolkit.step.frozen import dense_weight
 
     model = pipeline.loaded(tiny_model(), quantization=quantization, dtype=dtype)
     weight = load_file(f"{tiny_model()}/model.safetensors")["model.layers.1.mlp.up_proj.weight"]
