@@ -6,6 +6,8 @@ import warnings
 
 import torch
 
+from tests.simulated_cuda import fused
+
 aten = torch.ops.aten
 generators = (torch.Generator(), torch.Generator())
 sdpa_calls = collections.Counter()
@@ -33,6 +35,8 @@ def register(card):
                 operation = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
                 kernel = own.get(overload_name) or functools.partial(_on_host, operation, name)
                 _libraries[namespace].impl(overload_name, kernel, "CUDA")
+        for name, kernel in fused.kernels_for(card).items():
+            _libraries["aten"].impl(name, functools.partial(_on_host, kernel, name), "CUDA")
         _libraries["aten"].impl("addmm.dtype_out", _addmm_into_fp32, "CUDA")
         _libraries["aten"].impl("scaled_dot_product_attention", functools.partial(_sdpa, card), "AutogradCUDA")
 
@@ -84,7 +88,8 @@ def _mapped(function, value):
 
 @functools.cache
 def _takes_generator(operation):
-    return any(argument.name == "generator" and argument.kwarg_only for argument in operation._schema.arguments)
+    arguments = operation._schema.arguments if hasattr(operation, "_schema") else ()
+    return any(argument.name == "generator" and argument.kwarg_only for argument in arguments)
 
 
 def _device_of(name, args, kwargs):

@@ -7,6 +7,7 @@ import torch
 
 from nbtoolkit.data import Row
 from nbtoolkit.step.modules import autocast, trained_weights
+from nbtoolkit.step.options import Spare
 
 
 def random_rows(lengths=(41, 23, 37, 22, 30, 14, 39), prefix=11):
@@ -18,6 +19,19 @@ def random_rows(lengths=(41, 23, 37, 22, 30, 14, 39), prefix=11):
         trained[prefix + 1 + length // 8 : prefix + 3 + length // 8] = trained[-max(2, length // 5) : -1] = True
         rows.append(Row(np.concatenate([shared, random.integers(3, 384, length - prefix)]), trained))
     return rows
+
+
+def branching_rows():
+    """Two conversations whose turns repeat the earlier ones, a row that is there twice, and one that shares nothing."""
+    random, rows = np.random.default_rng(1), []
+    system = random.integers(3, 384, 9)
+    for turns in (3, 2):
+        history = system
+        for _ in range(turns):
+            history = np.concatenate([history, random.integers(3, 384, 12)])
+            ids = np.concatenate([history, random.integers(3, 384, 6)])
+            rows.append(Row(ids, np.arange(len(ids)) >= len(history)))
+    return [*rows, rows[1], Row(random.integers(3, 384, 15), np.arange(15) > 9)]
 
 
 def _collect(module, loss):
@@ -39,16 +53,17 @@ def stock(model, rows):
     return _collect(model.module, total)
 
 
-def ours(model, rows, *, tokens=128, checkpointing=False, scale=1, **options):
-    targets, total = sum(int(row.trained.sum()) for row in rows), 0
+def ours(model, rows, *, tokens=128, checkpointing=False, scale=1, spare=None, **options):
+    targets = sum(int(row.trained.sum()) for row in rows)
+    for weight in trained_weights(model.module).values():
+        weight.grad = torch.zeros_like(weight)
     with model.computing(training=True) as stepper:
         stepper.options = dataclasses.replace(stepper.options, **options)
-        stepper.micro_batch_tokens, stepper.checkpointing = tokens, checkpointing
+        stepper.micro_batch_tokens, stepper.checkpointing, stepper.spare = tokens, checkpointing, spare or Spare()
         with stepper.installed():
-            for batch in stepper.split(rows):
-                loss = -stepper.log_probs(batch).sum() / targets
-                (loss * scale).backward()
-                total += loss.detach()
+            total = stepper.add_gradients(
+                stepper.lanes(rows), lambda batch: -stepper.log_probs(batch).sum() / targets, lambda loss: loss * scale
+            )
     loss, gradient = _collect(model.module, total)
     return loss, gradient / scale
 

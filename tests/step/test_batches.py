@@ -1,10 +1,14 @@
+import itertools
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nbtoolkit.data import Row
 from nbtoolkit.step import batches
-from tests.step.reference import random_rows
+from nbtoolkit.step.packing import Packer
+from tests.step.reference import branching_rows, random_rows
 
 
 @st.composite
@@ -23,17 +27,26 @@ def predictions(rows):
     return sorted((tuple(row.input_ids[:at]), row.input_ids[at]) for row in rows for at in np.flatnonzero(row.trained))
 
 
-@given(steps(), st.integers(1, 80), st.booleans(), st.sampled_from([1, 16]))
-def test_packing_keeps_every_prediction_and_the_budget(rows, budget, share, align):
+@given(steps(), st.integers(1, 80), st.booleans(), st.sampled_from([1, 16]), st.integers(1, 3))
+def test_packing_keeps_every_prediction_and_the_budget(rows, budget, share, align, lanes):
     found = []
-    for batch in batches.packed(rows, budget, share_prefix=share, align=align):
-        tokens, positions = batch.input_ids[0], batch.position_ids[0]
+    for batch in itertools.chain(*Packer(rows, share=share, align=align).lanes(budget, lanes)):
+        tokens, predictions_made = batch.input_ids[0], zip(batch.predictors, batch.targets, strict=True)
         assert len(batch.rows) == 1 or len(tokens) < budget + align
-        assert len(tokens) % align == 0 and len(tokens) == batch.prefix + sum(batch.lengths)
-        for at, target in zip(batch.predictors, batch.targets, strict=True):
-            own = positions[at] + 1 - batch.prefix
-            found.append(((*tokens[: batch.prefix], *tokens[at + 1 - own : at + 1]), target))
+        assert len(tokens) % align == 0
+        assert np.concatenate([span.own for span in batch.spans]).tolist() == list(range(len(tokens)))
+        for index, span in zip(batch.rows, batch.spans, strict=True):
+            for at, target in itertools.islice(predictions_made, rows[index].trained.sum()):
+                seen = span.places[: batch.position_ids[0, at] + 1]
+                assert seen[-1] == at
+                found.append((tuple(tokens[seen]), target))
     assert sorted(found) == predictions(rows)
+
+
+@given(steps(), st.integers(1, 80))
+def test_rows_that_belong_together_are_never_parted(rows, budget):
+    for batch in Packer([row for row in rows for _ in range(2)], share=True, together=2).batches(budget):
+        assert {index ^ 1 for index in batch.rows} == set(batch.rows)
 
 
 @given(steps(), st.integers(1, 80))
@@ -47,7 +60,19 @@ def test_padding_keeps_every_prediction_and_the_budget(rows, budget):
     assert sorted(found) == predictions(rows)
 
 
-def test_a_shared_prefix_is_there_once():
-    rows = random_rows((40, 30, 30), prefix=20)
-    (shared,), (separate,) = (batches.packed(rows, 512, share_prefix=share) for share in (True, False))
-    assert separate.input_ids.size - shared.input_ids.size == 2 * 20
+def tokens_in(rows, budget=10_000, share=True):
+    return sum(batch.input_ids.size for batch in Packer(rows, share=share).batches(budget))
+
+
+@pytest.mark.parametrize("rows", [random_rows((40, 30, 30), prefix=20), branching_rows()])
+def test_each_distinct_start_of_a_row_is_there_once(rows):
+    inputs = [tuple(batches.inputs_of(row)) for row in rows]
+    starts = {ids[:length] for ids in inputs for length in range(1, len(ids) + 1)}
+    assert tokens_in(rows) == len(starts) < tokens_in(rows, share=False) == sum(map(len, inputs))
+
+
+def test_relatives_find_each_other_when_a_step_takes_several_micro_batches():
+    random = np.random.default_rng(0)
+    prompts = random.integers(3, 384, (3, 60))
+    rows = [Row(np.r_[prompts[n % 3], 400 + n, 1:10], np.arange(70) > 60) for n in range(9)]
+    assert tokens_in(rows, budget=120) == 3 * 60 + 9 * 9

@@ -37,7 +37,7 @@ def test_decoding_in_16_bits_is_within_its_rounding(dtype, widen, tokens):
     for layer in layers:
         layer.base_layer.to(dtype)
     with torch.autocast("cpu", dtype):
-        outputs = FusedLinears.of(layers, dtype, widen=widen).outputs(x)
+        outputs = FusedLinears.of(layers, dtype, widen=widen).forward(x)[0]
     for output, exact in zip(outputs, expected, strict=True):
         assert output.dtype == dtype
         assert (output - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()

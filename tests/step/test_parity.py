@@ -7,13 +7,14 @@ import torch
 import nbtoolkit as nbt
 from nbtoolkit.families import family_in
 from nbtoolkit.installing import features
-from nbtoolkit.step import head, linears, tiled_attention
+from nbtoolkit.step import frozen, head, tiled_attention
+from nbtoolkit.step.options import Spare
 from tests.pipeline import assert_stock, with_random_adapter
-from tests.step.reference import assert_close, errors, ours, random_rows, stock
+from tests.step.reference import assert_close, branching_rows, errors, ours, random_rows, stock
 from tests.tiny import FAST_FAMILIES
 
 HAS_TRLS_HEAD = features.installed("trl", features.TRL_WITH_FUSED_HEAD)
-ROWS = random_rows()
+ROWS = random_rows() + branching_rows()[:3]
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +67,8 @@ def test_every_variant_matches_stock_in_fp32(tiny_model, flash_attn, family, qua
         {"attention": None, "fused_lora": False},
         {"attention": None, "head": None, "fused_lora": False, "fused_layers": False, "checkpointing": True},
         {"tokens": 1},
+        {"spare": Spare(whole_mlp=True, prepacked_weights=True), "torch_norm": True},
+        {"spare": Spare(plain_layers=1, unpacked_weights=True), "checkpointing": True},
     ):
         kernel = variant.get("attention")
         if (kernel and not record.packing) or (kernel == "varlen" and record.attention_sinks):
@@ -89,6 +92,15 @@ def test_half_precision_is_as_near_to_fp32_as_stock_is(tiny_model, family, dtype
 def test_other_quantizations_match_stock(tiny_model, quantization):
     model = with_random_adapter(tiny_model("qwen2"), quantization=quantization)
     assert_close(ours(model, ROWS), stock(model, ROWS))
+
+
+@pytest.mark.parametrize("kernel", ["matmul", "sdpa"])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_rows_that_branch_anywhere_match_stock(tiny_model, family, kernel):
+    model = with_random_adapter(tiny_model(family))
+    expected = stock(model, branching_rows())
+    for tokens in (60, 1000):
+        assert_close(ours(model, branching_rows(), attention=kernel, tokens=tokens), expected)
 
 
 def test_layers_without_an_adapter_pass_the_gradient_on(tiny_model):
@@ -159,4 +171,4 @@ def test_each_backend_gets_its_variant(tiny_model, machine, kernel, loss):
 def test_a_thin_product_is_the_plain_one(monkeypatch, tokens, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, weight = torch.randn(tokens, 16), torch.randn(24, 16)
-    torch.testing.assert_close(linears.times_transposed(x, weight), x @ weight.T)
+    torch.testing.assert_close(frozen.times_transposed(x, weight), x @ weight.T)

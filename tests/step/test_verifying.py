@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from transformers import LlamaForCausalLM
@@ -9,8 +10,9 @@ from transformers import LlamaForCausalLM
 import nbtoolkit as nbt
 from nbtoolkit.model import adapters, verification
 from nbtoolkit.step import attention, layers, linears, verifying
+from nbtoolkit.step.batches import Span
 from nbtoolkit.step.stepper import Stepper
-from tests.devices import DEVICES
+from tests.devices import DEVICES, GPUS
 from tests.pipeline import Events, assert_stock, colours, loaded, trained, weights_of
 from tests.tiny import FAST_FAMILIES
 
@@ -20,26 +22,21 @@ def _nothing_checked_yet(monkeypatch, tmp_path):
     monkeypatch.setattr(verification, "_file", lambda model, real=verification._file: tmp_path / real(model).name)
 
 
+def with_spans(monkeypatch, changed):
+    real = attention.PackedAttention.__init__
+
+    def init(self, batch, options):
+        real(self, dataclasses.replace(batch, spans=changed(batch)), options)
+
+    monkeypatch.setattr(attention.PackedAttention, "__init__", init)
+
+
 def prefix_unseen(monkeypatch):
-    real = attention.GroupedAttention.__init__
-
-    def forgetful(self, batch, options):
-        real(
-            self,
-            dataclasses.replace(batch, prefix=0, lengths=[batch.prefix] * bool(batch.prefix) + batch.lengths),
-            options,
-        )
-
-    monkeypatch.setattr(attention.GroupedAttention, "__init__", forgetful)
+    with_spans(monkeypatch, lambda batch: [Span(span.own, 0) for span in batch.spans])
 
 
 def rows_see_each_other(monkeypatch):
-    real = attention.GroupedAttention.__init__
-
-    def leaky(self, batch, options):
-        real(self, dataclasses.replace(batch, lengths=[sum(batch.lengths)]), options)
-
-    monkeypatch.setattr(attention.GroupedAttention, "__init__", leaky)
+    with_spans(monkeypatch, lambda batch: [Span(np.arange(batch.input_ids.size), 0)])
 
 
 def unknown_logit_scale(monkeypatch):
@@ -57,7 +54,7 @@ def raising_kernel(monkeypatch):
     def backward(*args):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(layers._RMSNorm, "backward", backward)
+    monkeypatch.setattr(layers._Rotate, "backward", backward)
 
 
 def halved_adapter_gradient(monkeypatch):
@@ -92,7 +89,7 @@ def test_the_guilty_part_is_dropped_and_the_run_is_the_stock_one(
     stock_model, expected = trained(tiny_model(), fast=False, output_dir="stock", **fields)
     assert run.verified == nbt.list_runs()[0].verified == "fell back" and words in events.notes
     options = model.plan.blueprint.options
-    assert {part for part in verifying._PARTS if not getattr(options, part)} == dropped
+    assert {part for part in verifying._PARTS if not getattr(options, part)} - {"torch_norm", "liger"} == dropped
     near = 2 * verification.rounding(model)
     assert run.losses == pytest.approx(expected.losses, rel=near)
     reopened, stock_loss = nbt.load_run(run), nbt.evaluate(stock_model, colours(6)).loss
@@ -109,6 +106,19 @@ def test_plain_torch_stands_in_for_a_kernel_that_raises(tiny_model, monkeypatch,
     model, run = trained(tiny_model(), device=device, attention="sdpa", max_steps=1, progress=events)
     assert run.verified == "fell back" and "plain torch stands in" in events.notes
     assert model.plan.blueprint.options.attention == "matmul" and model.plan.blueprint.options.shared_prefix
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_gpus_faulty_kernels_give_way_to_the_next_best(tiny_model, monkeypatch, device):
+    if not loaded(tiny_model(), device=device, dtype="auto").plan.blueprint.options.torch_norm:
+        pytest.skip("this card has no fused norm")
+    monkeypatch.setattr(attention.VarlenAttention, "__call__", lambda self, query, *args: query)
+    monkeypatch.setattr(layers, "fused_norm", lambda x, *args, **options: x)
+    events = Events()
+    model, run = trained(tiny_model(), device=device, dtype="auto", max_steps=1, progress=events)
+    options = model.plan.blueprint.options
+    assert run.verified == "fell back" and "torch's fused norm (" in events.notes
+    assert (options.attention, options.torch_norm, options.fused_layers) == ("sdpa", False, True)
 
 
 def test_a_pass_is_remembered_and_a_fault_is_checked_again(tiny_model, monkeypatch):
