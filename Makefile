@@ -5,7 +5,7 @@ FIRST_NOTEBOOK = notebooks/01_first_fine_tune.ipynb
 # Kernels and child processes must find this environment first.
 RUN = PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: setup demo lab colab quick test test-gpu lint bench llama-factory
+.PHONY: setup demo lab colab quick test test-gpu test-liger lint bench llama-factory unsloth
 
 setup:
 	$(BOOTSTRAP)
@@ -37,16 +37,26 @@ test-gpu: setup
 	$(RUN) OMP_NUM_THREADS=1 SIMULATED_CARD=t4 pytest -n auto --maxprocesses 4 -m gpu $(ARGS)
 	$(RUN) OMP_NUM_THREADS=1 SIMULATED_CARD=a100 pytest -n auto --maxprocesses 4 -m "gpu and not hub and not slow" $(ARGS)
 
+# Liger's kernels in Triton's interpreter. Triton takes 0.7 GB and changes what torch imports, so it stays apart.
+test-liger: setup
+	test -d build/liger || $(RUN) pip install -q --no-deps --target build/liger triton==3.7.1 liger-kernel==0.8.7
+	$(RUN) OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=build/liger pytest tests/step/test_liger.py $(ARGS)
+
 lint: setup
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 
-# make bench DATA=rows.jsonl ARGS="--device cuda:0"
+# make bench DATA=rows.jsonl. On a GPU, plain `make bench` and ARGS="--shape 8B" need no network once set up.
 bench: setup
 	$(RUN) python -m benchmarks.training_speed $(DATA) $(ARGS)
 
-# The benchmark's other rival. It needs torchvision and torchaudio, so it has a torch of its own.
+# A rival on a CPU. It needs torchvision and torchaudio, so it has a torch of its own.
 llama-factory:
 	$(PYTHON) -m venv .venv-llama-factory
 	.venv-llama-factory/bin/pip install llamafactory==0.9.5 torch==2.9.1 torchvision==0.24.1 'torchaudio==2.9.*'
+
+# A rival on a GPU. It pins releases of trl and transformers of its own.
+unsloth:
+	$(PYTHON) -m venv .venv-unsloth
+	.venv-unsloth/bin/pip install unsloth

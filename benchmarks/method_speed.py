@@ -18,7 +18,7 @@ import torch
 
 import nbtoolkit as nbt
 from benchmarks import turns
-from benchmarks.training_speed import race
+from benchmarks.racing import race
 from nbtoolkit import events, hardware, markup
 from nbtoolkit.data import load_tokenizer
 from nbtoolkit.data.pairs import sides_of

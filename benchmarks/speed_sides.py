@@ -28,7 +28,7 @@ TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "trl-by-2": _TUNED | {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
     "trl-by-1": _TUNED | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
 }
-FAST_STEP = "+fast"  # After the name of a trl setting.
+FAST_STEP, LIGER = "+fast", "+liger"  # After the name of a trl setting.
 _Timings = tuple[list[float], list[float]]  # Each step's seconds, and each step's loss.
 
 
@@ -90,7 +90,7 @@ def _sft_trainer(module: Any, recipe: nbt.Recipe, rows: Any, tokenizer: Any, set
 def matmul_rate(device: str, dtype: str) -> float:
     """The best FLOP/s over a few large products."""
     rates = []
-    for shape in ((512, 1024, 2048), (2048, 2048, 2048)) * 3:
+    for shape in ((512, 1024, 2048), (2048 if device == "cpu" else 8192,) * 3) * 3:
         left, right = (torch.randn(size, device=device).to(TORCH_DTYPES[dtype]) for size in (shape[:2], shape[1:]))
         _synchronize(device)
         began = time.perf_counter()
@@ -108,7 +108,8 @@ def _synchronize(device: str) -> None:
 def main(side: str, recipe_path: str, data_path: str) -> None:
     name, _, quantization = side.partition(":")
     with tempfile.TemporaryDirectory() as scratch:
-        recipe = nbt.Recipe.load(recipe_path).replace(quantization=quantization or "none", output_dir=scratch)
+        recipe = nbt.Recipe.load(recipe_path)
+        recipe = recipe.replace(quantization=quantization or recipe.quantization, output_dir=scratch)
         data, tokenizer = nbt.load_data(data_path), load_tokenizer(recipe.model)
         rows = tokenize(data, tokenizer, max_length=recipe.max_length, context=None)
         with hardware.PeakMeter(recipe.device) as meter:
@@ -117,7 +118,8 @@ def main(side: str, recipe_path: str, data_path: str) -> None:
             elif name.endswith(FAST_STEP):
                 seconds, losses = trl_with_fast_step(recipe, data, rows, TRL_SETTINGS[name.removesuffix(FAST_STEP)])
             else:
-                seconds, losses = plain_trl(recipe, rows, tokenizer, TRL_SETTINGS[name])
+                settings = TRL_SETTINGS[name.removesuffix(LIGER)] | {"use_liger_kernel": name.endswith(LIGER)}
+                seconds, losses = plain_trl(recipe, rows, tokenizer, settings)
     turns.report(seconds=seconds, losses=losses, peak_bytes=meter.peak_bytes)
 
 

@@ -1,93 +1,130 @@
-"""Training speed against trl: the same rows in the same order, each side in its own process, taking turns."""
+"""Training speed against trl and others: the same rows in the same order, each side in its own process.
+
+On a CPU the sides take turns step by step, on a real model. On a GPU each has the card to itself, and without DATA or
+--model they train random weights, which needs no network.
+"""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
+import math
 import os
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import psutil
 
 import nbtoolkit as nbt
-from benchmarks import llama_factory_side, turns
-from benchmarks.speed_sides import FAST_STEP, TRL_SETTINGS, labelled, matmul_rate
-from nbtoolkit import markup
+from benchmarks import llama_factory_side, shapes, unsloth_side
+from benchmarks.racing import race
+from benchmarks.speed_sides import FAST_STEP, LIGER, TRL_SETTINGS, labelled, matmul_rate
+from nbtoolkit import hardware, markup
 from nbtoolkit.data import load_tokenizer, tokenize
 from nbtoolkit.hub import EXAMPLE
 from nbtoolkit.units import format_bytes, parse_bytes
 
-SIDES = ["nbtoolkit", *TRL_SETTINGS, "nbtoolkit:nf4", "trl-by-1:nf4"]
 LONGEST_ROW = 512
-LLAMA_FACTORY = Path(__file__).parents[1] / ".venv-llama-factory/bin/python"
+_ROOT = Path(__file__).parents[1]
+LLAMA_FACTORY, UNSLOTH = (_ROOT / f".venv-{name}/bin/python" for name in ("llama-factory", "unsloth"))
+_TRL_ON_A_GPU = "trl-padding-free", "trl-padded", "trl-defaults"
+_ROWS_A_STEP, _PIECE_MINUTES = 8, 9
+
+
+def usual_sides(on_cpu: bool) -> list[str]:
+    """Those that are installed. It says which are not."""
+    if on_cpu:
+        sides = ["nbtoolkit", *TRL_SETTINGS, "nbtoolkit:nf4", "trl-by-1:nf4"]
+        optional = {"LLaMA-Factory": (LLAMA_FACTORY.exists(), list(llama_factory_side.SETTINGS), "make llama-factory")}
+    else:
+        sides, has = ["nbtoolkit", *_TRL_ON_A_GPU], importlib.util.find_spec
+        optional = {
+            "Liger": (bool(has("liger_kernel")), [name + LIGER for name in _TRL_ON_A_GPU], "pip install '.[liger]'"),
+            "Unsloth": (UNSLOTH.exists() or bool(has("unsloth")), list(unsloth_side.SETTINGS), "make unsloth"),
+        }
+    for name, (is_installed, own, installer) in optional.items():
+        if is_installed:
+            sides += own
+        else:
+            print(f"{name} is left out. `{installer}` installs it.", file=sys.stderr)
+    return sides
 
 
 def command(side: str, folder: Path) -> list[str | Path]:
     if side in llama_factory_side.SETTINGS:
         return [LLAMA_FACTORY, "-m", "benchmarks.llama_factory_side", side, folder / "job.json"]
+    if side.partition(":")[0] in unsloth_side.SETTINGS:
+        python = UNSLOTH if UNSLOTH.exists() else sys.executable
+        return [python, "-m", "benchmarks.unsloth_side", side, folder / "job.json"]
     return [sys.executable, "-m", "benchmarks.speed_sides", side, folder / "recipe.toml", folder / "rows.jsonl"]
 
 
-def race(
-    commands: dict[str, list[str | Path]], rounds: int, warm_up: int, memory_limit: int
-) -> tuple[dict[str, list[dict[str, Any]]], list[str]]:
-    """Each side's runs, and why any are missing.
+def arguments() -> argparse.Namespace:
+    """With the defaults that depend on the device filled in."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", nargs="?")
+    parser.add_argument("--model")
+    parser.add_argument("--shape", choices=list(shapes.SHAPES), help="random weights and rows; on a GPU, 1.5B")
+    parser.add_argument("--layers", type=int, help="fewer layers than the shape has")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization", default="none")
+    parser.add_argument("--max-length", type=int, help=f"{LONGEST_ROW}, or 1024 with a shape")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--warm-up", type=int, help="how many steps are not timed: 1 on a CPU, 3 on a GPU")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--sides", nargs="+", help="a name, NAME:QUANTIZATION, or trl's NAME+fast or NAME+liger")
+    parser.add_argument("--minutes", type=float, help=f"leave sides for the next piece; {_PIECE_MINUTES} on a GPU")
+    parser.add_argument("--memory-limit", help="the RAM at which a side is stopped; on a CPU half of what is free")
+    args = parser.parse_args()
+    args.device = hardware.choose_device(nbt.probe(), args.device).value
+    on_cpu = args.device == "cpu"
+    try:
+        args.memory_limit = parse_bytes(args.memory_limit or psutil.virtual_memory().available // (1 + on_cpu))
+    except nbt.ToolkitError as error:
+        parser.error(f"--memory-limit: {error}")
+    if args.warm_up is None:
+        args.warm_up = 1 if on_cpu else 3  # Triton compiles its kernels in the first steps.
+    if not 0 <= args.warm_up < args.steps:
+        parser.error(f"--warm-up is {args.warm_up}, which leaves none of the {args.steps} steps to time.")
+    if args.shape and (args.data or args.model):
+        parser.error("--shape makes its own weights and rows. Leave out DATA and --model, or --shape.")
+    args.shape = args.shape or (None if on_cpu or args.data or args.model else "1.5B")
+    args.minutes = args.minutes or (math.inf if on_cpu else _PIECE_MINUTES)
+    usual = usual_sides(on_cpu)
+    known = dict.fromkeys([*usual, *TRL_SETTINGS, *(name + end for name in TRL_SETTINGS for end in (FAST_STEP, LIGER))])
+    args.sides = args.sides or usual
+    for side in args.sides:
+        if side.partition(":")[0] not in known:
+            parser.error(f"{side!r} is not a side that is installed. Choose from {', '.join(known)}.")
+    return args
 
-    All at once would not fit in memory, so each takes turns with a run of the first.
-    """
-    first, *others = commands
-    results: dict[str, list[dict[str, Any]]] = {}
-    failures = []
-    for heat in ([[first, other] for other in others] or [[first]]) * rounds:
-        try:
-            runs = turns.take_turns({side: commands[side] for side in heat}, memory_limit)
-        except turns.SideError as error:
-            print(error, file=sys.stderr, flush=True)
-            failures.append(str(error))
-            continue
-        timed = {side: sum(run["seconds"][warm_up:]) for side, run in runs.items()}
-        for side, run in runs.items():
-            print(side, json.dumps(run), file=sys.stderr, flush=True)
-            times = {"timed": timed[side], "beside": timed[first], "ratio": timed[side] / timed[first]}
-            results.setdefault(side, []).append(run | times)
-    return results, failures
+
+def workload(args: argparse.Namespace, rows: int) -> tuple[str, nbt.Data, int]:
+    """The model, the data and the longest row. A shape's weights stay in build/ for the next piece."""
+    if not args.shape:
+        data = nbt.load_data(args.data or nbt.sample_path("tickets_train")).shuffle(seed=0)[:rows]
+        return args.model or EXAMPLE, data, args.max_length or LONGEST_ROW
+    shape = shapes.SHAPES[args.shape]
+    layers, longest = args.layers or shape.sizes["num_hidden_layers"], args.max_length or shape.longest_row
+    folder = _ROOT / "build" / f"shape-{args.shape}-{layers}"
+    lengths = np.random.default_rng(0).integers(max(8, longest // 8), longest, rows)
+    model = shapes.write_model(shapes.with_layers(shape, layers), folder, args.device)
+    return str(model), nbt.load_data(shapes.conversations(shape, lengths)), longest
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", default=nbt.sample_path("tickets_train"))
-    parser.add_argument("--model", default=EXAMPLE)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--warm-up", type=int, default=1, help="how many of the steps are not timed")
-    parser.add_argument("--rounds", type=int, default=1)
-    installed = [*SIDES, *(llama_factory_side.SETTINGS if LLAMA_FACTORY.exists() else ())]
-    parser.add_argument("--sides", nargs="+", default=installed, help="a name, NAME:QUANTIZATION, or trl's NAME+fast")
-    parser.add_argument("--memory-limit", help="the RAM at which a side is stopped; by default half of what is free")
-    args = parser.parse_args()
-    try:
-        memory_limit = parse_bytes(args.memory_limit or psutil.virtual_memory().available // 2)
-    except nbt.ToolkitError as error:
-        parser.error(f"--memory-limit: {error}")
-    if not 0 <= args.warm_up < args.steps:
-        parser.error(f"--warm-up is {args.warm_up}, which leaves none of the {args.steps} steps to time.")
-    for side in args.sides:
-        if side.partition(":")[0].removesuffix(FAST_STEP) not in installed:
-            parser.error(f"{side!r} is not a side that is installed. Choose from {', '.join(installed)}.")
+    began, args = time.monotonic(), arguments()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    if not LLAMA_FACTORY.exists():
-        print("LLaMA-Factory is left out. `make llama-factory` installs it, in about 7 GB.", file=sys.stderr)
-
-    recipe = nbt.Recipe(
-        args.model, device=args.device, dtype=args.dtype, max_steps=args.steps, shuffle=False, max_length=LONGEST_ROW
-    )
-    data = nbt.load_data(args.data).shuffle(seed=0)[: args.steps * recipe.batch_size]
-    rows = tokenize(data, load_tokenizer(args.model), max_length=LONGEST_ROW, context=None)
+    model, data, longest = workload(args, args.steps * _ROWS_A_STEP)
+    fields = {"device": args.device, "dtype": args.dtype, "quantization": args.quantization, "max_length": longest}
+    recipe = nbt.Recipe(model, batch_size=_ROWS_A_STEP, max_steps=args.steps, shuffle=False, **fields)
+    rows = tokenize(data, load_tokenizer(model), max_length=longest, context=None)
     plan = nbt.plan(recipe, data)
     timed = [index % len(rows) for index in range(args.warm_up * recipe.batch_size, args.steps * recipe.batch_size)]
     if len(rows) < args.steps * recipe.batch_size:  # The last step is short, because rows were dropped.
@@ -106,7 +143,14 @@ def main() -> None:
         Path(scratch, "job.json").write_text(json.dumps({"recipe": plan.to_dict(), "rows": labelled(rows)}))
         data.save(Path(scratch, "rows.jsonl"))
         commands = {side: command(side, Path(scratch)) for side in args.sides}
-        results, failures = race(commands, args.rounds, args.warm_up, memory_limit)
+        results, failures = race(
+            commands,
+            args.rounds,
+            args.warm_up,
+            args.memory_limit,
+            alone=plan.device != "cpu",
+            deadline=began + 60 * args.minutes,
+        )
 
     table = []
     for side, runs in results.items():

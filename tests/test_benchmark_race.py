@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.training_speed import race
+from benchmarks.racing import race
 from nbtoolkit.units import MIB
 
 
@@ -42,3 +42,18 @@ def test_the_others_go_on_after_a_side_fails(step, reason):
     assert reason in failure
     assert list(results) == ["first", "last"]
     assert results["last"][0]["ratio"] == 4
+
+
+def test_on_a_gpu_each_side_runs_alone_and_is_compared_with_the_first(tmp_path):
+    log = tmp_path / "order"
+    sides = {name: side(seconds, f"open({str(log)!r}, 'a').write({name!r})") for seconds, name in enumerate("abc", 1)}
+    results, failures = race(sides, rounds=1, warm_up=1, memory_limit=200 * MIB, alone=True)
+    assert (log.read_text(), failures) == ("aaabbbccc", [])
+    assert [runs[0]["ratio"] for runs in results.values()] == [1, 2, 3]
+
+
+def test_sides_that_would_pass_the_deadline_are_named_for_the_next_piece():
+    sides = {name: side(1) for name in "abc"}
+    results, (advice,) = race(sides, rounds=2, warm_up=1, memory_limit=200 * MIB, alone=True, deadline=0)
+    assert list(results) == ["a"]
+    assert advice.endswith("--sides a b c")

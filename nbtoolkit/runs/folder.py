@@ -79,7 +79,7 @@ class Record:
     reward_code: str | None = None
     """A digest of the reward functions of the latest stretch of training."""
     joins_turns: bool = False
-    """Whether the examples of one conversation stay side by side when shuffled. A run keeps the order that it began in."""
+    """Whether one conversation's examples stay side by side when shuffled. A run keeps the order that it began in."""
 
     @property
     def quantize_experts(self) -> bool:

@@ -38,13 +38,17 @@ class Specimen:
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=_TEMPLATE)
 
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.for_model(self.model_type, vocab_size=self.vocabulary, eos_token_id=0, **self.sizes)
+
     def save(self, folder: Path) -> None:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM
 
         self.tokenizer().save_pretrained(folder)
-        config = AutoConfig.for_model(self.model_type, vocab_size=self.vocabulary, eos_token_id=0, **self.sizes)
         with OwnGenerators(0):
-            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            AutoModelForCausalLM.from_config(self.config(), dtype=torch.bfloat16).save_pretrained(folder)
 
     def rows(self) -> list[dict[str, Any]]:
         """One step's conversations, which share a system prompt and differ in length."""
@@ -59,13 +63,13 @@ class Specimen:
         return [{"messages": [{"role": role, "content": text} for role, text in row.items()]} for row in turns]
 
 
-def _sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int) -> dict[str, int]:
+def sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int, *, tied: bool = False) -> dict[str, int]:
     names = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
-    return dict(zip(names, (layers, hidden, mlp, heads, key_heads), strict=True))
+    return dict(zip(names, (layers, hidden, mlp, heads, key_heads), strict=True), tie_word_embeddings=tied)
 
 
-SMALL = Specimen("3 layers of SmolLM2-135M's shape", "llama", _sizes(3, 576, 1536, 9, 3), 8192, 96)
-LARGE = Specimen("2 layers of Qwen2.5-1.5B's shape", "qwen2", _sizes(2, 1536, 8960, 12, 2), 16384, 512)
+SMALL = Specimen("3 layers of SmolLM2-135M's shape", "llama", sizes(3, 576, 1536, 9, 3), 8192, 96)
+LARGE = Specimen("2 layers of Qwen2.5-1.5B's shape", "qwen2", sizes(2, 1536, 8960, 12, 2), 16384, 512)
 
 
 def specimen_for(device: str) -> Specimen:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from nbtoolkit.units import MIB
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-# Each thread but the first allocates from heaps of this size, and gives an empty one back unless the padding is as large.
+# Each thread but the first allocates from heaps of this size, and frees an empty one unless the padding is as large.
 _THREAD_HEAP = 64 * MIB
 LARGEST_FROM_HEAP = 32 * MIB
 KEPT_KERNELS = 256

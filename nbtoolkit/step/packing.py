@@ -15,7 +15,7 @@ from nbtoolkit.data import Row
 from nbtoolkit.step.batches import MicroBatch, Span, inputs_of, targets_of
 
 REPEATED_SHARE = 1 / 8
-"""Attention gives each row its own copy of the shared keys and values, which is about this share of a token's memory."""
+"""Attention gives each row its own copy of the shared keys and values, which takes this share of a token's memory."""
 # Below this share of the tokens, sharing does not pay for those copies.
 _WORTHWHILE = 0.03
 # Rows stay together if they share this many tokens more than all rows do.

@@ -36,7 +36,7 @@ _MOST_LANE_WORK = 1.25
 
 @dataclass
 class Stepper:
-    """`micro_batch_tokens`, `checkpointing` and `spare` may change between steps; the result does not depend on them."""
+    """`micro_batch_tokens`, `checkpointing` and `spare` may change between steps, which changes no result."""
 
     module: Any
     options: StepOptions
@@ -136,7 +136,7 @@ class Stepper:
     def add_gradients(
         self, lanes: Sequence[Iterable[MicroBatch]], loss: Callable[[MicroBatch], Tensor], scaled: Callable[..., Tensor]
     ) -> Tensor:
-        """Add the gradient of each `scaled(loss(batch))` to the weights' `grad`, which must exist. Gives the summed loss."""
+        """Add the gradient of each `scaled(loss(batch))` to the weights' existing `grad`. Gives the summed loss."""
         weights = [weight for weight in self.module.parameters() if weight.requires_grad]
         # Each lane has sums of its own, so that the result does not depend on which one finishes first.
         sums = [[weight.grad for weight in weights], *(list(map(torch.zeros_like, weights)) for _ in lanes[1:])]

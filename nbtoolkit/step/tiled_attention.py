@@ -208,7 +208,7 @@ class Layout:
         return stacked.flatten(1, 2).index_select(1, self._indices.on(stacked.device, "key_lines"))
 
     def summed_by_token(self, pairs: Tensor) -> list[Tensor]:
-        """The way back from `pairs` for a gradient. Gathers are far quicker than a scatter-add, so it has the copies."""
+        """The way back from `pairs` for a gradient. It has the copies, as gathers beat a scatter-add by far."""
         firsts, copies, lines = (
             self._indices.on(pairs.device, name) for name in ("key_slots", "copy_slots", "copied_lines")
         )

@@ -52,7 +52,9 @@ def _attend(query, key, value, rows, scale, window=None):
     output, sums = torch.empty(query.shape, dtype=query.dtype), torch.empty(query.shape[1], len(query))
     for queries, keys, mask in _rows(query, key, value, *rows, window):
         inputs = map(_by_head, (query[queries], key[keys], value[keys]))
-        own, sums[None, :, queries] = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, attn_mask=mask, scale=scale)
+        own, sums[None, :, queries] = aten._scaled_dot_product_flash_attention_for_cpu(
+            *inputs, attn_mask=mask, scale=scale
+        )
         output[queries] = own[0].transpose(0, 1)
     return output, sums
 

@@ -1,0 +1,57 @@
+"""Models of well-known shapes with random weights, and rows for them, so that a benchmark needs no network."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtoolkit.self_check.specimen import Specimen, sizes
+
+SHAPES = {
+    "1.5B": Specimen("Qwen2.5-1.5B's shape", "qwen2", sizes(28, 1536, 8960, 12, 2, tied=True), 151936, 1024),
+    "8B": Specimen("Llama 3.1 8B's shape", "llama", sizes(32, 4096, 14336, 32, 8), 128256, 1024),
+}
+_TEMPLATE_TOKENS = 4
+_FIRST_WORD = 10
+
+
+def with_layers(shape: Specimen, layers: int) -> Specimen:
+    return dataclasses.replace(shape, sizes=shape.sizes | {"num_hidden_layers": layers})
+
+
+def write_model(shape: Specimen, folder: Path, device: str = "cpu") -> Path:
+    """One matrix at a time, so that the model need not fit in memory. A folder that is complete is left as it is."""
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM
+
+    index = folder / "model.safetensors.index.json"
+    if index.exists():
+        return folder
+    config, files, random = shape.config(), {}, torch.Generator(device).manual_seed(0)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    shape.tokenizer().save_pretrained(folder)
+    for name, outline in model.named_parameters():
+        weight = torch.empty_like(outline, device=device)
+        weight = weight.fill_(1) if "norm" in name else weight.normal_(0, config.initializer_range, generator=random)
+        files[name] = f"{name}.safetensors"
+        save_file({name: weight.cpu()}, folder / files[name], {"format": "pt"})
+    index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder
+
+
+def conversations(shape: Specimen, lengths: Any) -> list[dict[str, Any]]:
+    """Rows of these many tokens, of which about half are the answer. They share no prefix."""
+    random, rows = np.random.default_rng(0), []
+    for length in lengths:
+        words = [f"w{word}" for word in random.integers(_FIRST_WORD, shape.vocabulary, length - _TEMPLATE_TOKENS)]
+        turns = {"user": words[: len(words) // 2], "assistant": words[len(words) // 2 :]}
+        rows.append({"messages": [{"role": role, "content": " ".join(text)} for role, text in turns.items()]})
+    return rows

@@ -1,0 +1,71 @@
+"""Micro-batches side by side on a CPU."""
+
+import threading
+import time
+
+import pytest
+import torch
+
+from nbtoolkit.step import stepper
+from nbtoolkit.step.lanes import side_by_side
+from nbtoolkit.step.options import Spare
+from tests.pipeline import with_random_adapter
+from tests.step.reference import assert_close, ours, random_rows, stock
+
+ROWS = random_rows((41, 23, 37, 22, 30, 14, 39, 33), prefix=2)
+
+
+@pytest.fixture(autouse=True)
+def _four_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    assert torch.get_num_threads() == 4
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def lane_counts(monkeypatch):
+    counts = []
+    monkeypatch.setattr(
+        stepper, "side_by_side", lambda run, lanes: counts.append(len(lanes)) or side_by_side(run, lanes)
+    )
+    return counts
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_lanes_match_stock_and_repeat_to_the_bit(tiny_model, lane_counts, family, quantization):
+    model = with_random_adapter(tiny_model(family), quantization=quantization)
+    first, again = (ours(model, ROWS, tokens=64, spare=Spare(lanes=2, prepacked_weights=True)) for _ in range(2))
+    assert lane_counts == [2, 2]
+    assert_close(first, stock(model, ROWS))
+    assert first[0] == again[0] and torch.equal(first[1], again[1])
+
+
+def test_rows_that_are_mostly_their_shared_prefix_stay_in_one_lane(tiny_model, lane_counts):
+    ours(with_random_adapter(tiny_model()), random_rows([124] * 4, prefix=100), tokens=1000, spare=Spare(lanes=2))
+    assert lane_counts == [1]
+
+
+def test_each_lane_has_its_share_of_the_threads():
+    assert side_by_side(lambda _: torch.get_num_threads(), range(2)) == [2, 2]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_a_lane_that_fails_calls_the_others_off(error):
+    weight, has_begun, ends = torch.ones(2, requires_grad=True), threading.Event(), []
+
+    def work(lane):
+        if lane:
+            has_begun.wait()
+            raise error
+        has_begun.set()
+        for _ in range(1000):
+            (weight * weight).sum().backward()
+            time.sleep(0.01)
+        ends.append(lane)
+
+    with pytest.raises(error):
+        side_by_side(work, range(2))
+    assert not ends and not [thread for thread in threading.enumerate() if "lane" in thread.name]
