@@ -61,7 +61,7 @@ def _wishes(recipe: Recipe, estimator: Estimator, setup: Setup, cpu: Cpu) -> Ite
     is_multiplied_as_stored = setup.quantization == "none" and setup.dtype != "fp16" and not options.widen
     if setup.on_cpu and is_multiplied_as_stored and not setup.guards_fp16 and cpu.arch.lower() in ("x86_64", "amd64"):
         yield {"compiles_kernels": True}, {"prepacked_weights": True}
-    if options.fused_layers:
+    if options.fused_layers and not setup.on_cpu:  # A CPU computes them again as fast as it fetches them.
         yield {}, {"whole_mlp": True}
 
 

@@ -156,6 +156,8 @@ def _plain_adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
     name, *others = layer.active_adapters
     if others or name not in layer.lora_A or name in layer.lora_variant or layer.lora_B[name].bias is not None:
         return None
+    if layer.scaling[name] > torch.finfo(torch.float32).max:  # No product takes such a factor.
+        return None
     return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
 
 

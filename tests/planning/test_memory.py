@@ -49,7 +49,7 @@ def test_the_formula_follows_what_autograd_really_keeps(tiny_model, family, fiel
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "lfm2", "gemma3"])
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_weights_and_adapter_are_counted_from_the_module_tree(tiny_model, family, quantization):
-    model = with_random_adapter(tiny_model(family), quantization=quantization)
+    model = with_random_adapter(tiny_model(family), quantization=quantization, fast=False)
     adapter = sum(weight.nbytes for weight in model.module.parameters() if weight.requires_grad)
     assert model.plan.memory.adapter_bytes == 4 * adapter
     assert model.plan.memory.weights_bytes == pytest.approx(model.weights_bytes - adapter, rel=0.02)

@@ -25,7 +25,9 @@ def test_a_run_takes_the_step_that_was_planned(tiny_model, attention, kernel, qu
     nbt.train(model, data, progress=None)
     assert plan.blueprint.options.attention == kernel
     assert model.plan.blueprint.options == plan.blueprint.options
-    assert all(model.plan.reasons[name] == plan.reasons[name] for name in ("fast", "attention"))
+    assert model.plan.reasons["attention"] == plan.reasons["attention"]
+    # Loading leaves less memory to spare.
+    assert model.plan.reasons["fast"].split(" Spare memory")[0] == plan.reasons["fast"].split(" Spare memory")[0]
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
