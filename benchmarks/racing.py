@@ -29,7 +29,8 @@ def race(
     first, *others = commands
     heats = [[side] for side in commands] if alone or not others else [[first, other] for other in others]
     results: dict[str, list[dict[str, Any]]] = {}
-    failures, left_out, slowest, beside = [], [], 0.0, math.nan
+    left_out: list[str] = []
+    failures, slowest, beside = [], 0.0, math.nan
     for heat in heats * rounds:
         began = time.monotonic()
         if slowest and began + slowest > deadline:

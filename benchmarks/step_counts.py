@@ -48,6 +48,7 @@ def count_layer(shape: Any, settings: list[str], row_counts: list[int], tokens: 
 
     import nbtoolkit as nbt
     from benchmarks.shapes import conversations, with_layers, write_model
+    from nbtoolkit.model.adapters import add_adapter
 
     counted: dict[tuple[str, int], list[Any]] = {}
     for layers in (2, 3):
@@ -56,7 +57,8 @@ def count_layer(shape: Any, settings: list[str], row_counts: list[int], tokens: 
             for setting in settings:
                 sizes = {"max_length": 2 * tokens, "micro_batch_tokens": 2 * tokens}
                 recipe = nbt.Recipe(scratch, device="cuda:0", **sizes, **SETTINGS[setting])
-                model = nbt.load(nbt.plan(recipe, progress=None), progress=None)
+                model = nbt.quantize(nbt.load(nbt.plan(recipe, progress=None), progress=None), progress=None)
+                add_adapter(model)
                 for rows in row_counts:
                     shares = np.linspace(1, 4, rows)  # The longest row is four times the shortest.
                     data = nbt.load_data(conversations(shape, (tokens * shares / shares.sum()).astype(int)))

@@ -235,7 +235,7 @@ class Estimator:
         """What one layer's backward pass adds: the gradients in flight in its widest part, and what is made again."""
         anatomy, layer = self.anatomy, self.anatomy.layers[number]
         size = setup.work_size if setup.options.fused_lora else 4
-        mlp = tokens * (3 * layer.mlp_width + 2 * anatomy.hidden) * size + anatomy.largest_linear * (
+        mlp: float = tokens * (3 * layer.mlp_width + 2 * anatomy.hidden) * size + anatomy.largest_linear * (
             setup.unpacked_size + 12 * setup.dora
         )
         experts = tokens * layer.expert_width * setup.size * 0.5

@@ -55,8 +55,9 @@ def _wishes(recipe: Recipe, estimator: Estimator, setup: Setup, cpu: Cpu) -> Ite
         return
     # The other losses and the experts' unpacking keep state that two threads cannot share.
     is_separable = recipe.method == "sft" and options.shared_prefix and not any(layer.experts for layer in layers)
-    if setup.on_cpu and cpu.cores > 1 and is_separable and options.head and recipe.micro_batch_tokens == "auto":
-        yield from (({}, {"lanes": count}) for count in range(2, min(cpu.cores, _MOST_LANES) + 1))
+    lanes = min(cpu.cores, estimator.work.batch_size, _MOST_LANES)
+    if setup.on_cpu and lanes > 1 and is_separable and options.head and recipe.micro_batch_tokens == "auto":
+        yield from (({}, {"lanes": count}) for count in range(2, lanes + 1))
         yield {"micro_batch_tokens": max(setup.micro_batch_tokens, _LANE_TOKENS)}, {}
     is_multiplied_as_stored = setup.quantization == "none" and setup.dtype != "fp16" and not options.widen
     if setup.on_cpu and is_multiplied_as_stored and not setup.guards_fp16 and cpu.arch.lower() in ("x86_64", "amd64"):

@@ -74,11 +74,11 @@ class FusedLinears:
         threads = threading.local()
 
         def forward(index: int, x: Tensor) -> Tensor:
-            waiting = vars(threads)
+            waiting: dict[Any, Any] = vars(threads)
             if index not in waiting or waiting[index][0] is not x:
                 outputs = _Linears.apply(self, x, *self.adapters) if torch.is_grad_enabled() else self.forward(x)[0]
-                waiting.update(enumerate((x, y) for y in outputs))  # type: ignore[arg-type]
-            return waiting.pop(index)[1]  # type: ignore[call-overload]
+                waiting.update(enumerate((x, y) for y in outputs))
+            return waiting.pop(index)[1]
 
         return [functools.partial(forward, index) for index in range(len(self.bases))]
 

@@ -68,11 +68,13 @@ class Stepper:
             self.options = replace(self.options, head=None)  # The fast heads give their weight no gradient.
         parts, wholes = [], [layer.forward for layer in layers]
         for number, layer in enumerate(layers):
-            setting = {"spare": functools.partial(self._spare_of, len(layers) - number), "prepared": self._prepared}
-            fuse = functools.partial(FusedLinears.of, dtype=self.dtype, widen=self.options.widen, **setting)
+            spare = functools.partial(self._spare_of, len(layers) - number)
+            fuse = functools.partial(
+                FusedLinears.of, dtype=self.dtype, widen=self.options.widen, spare=spare, prepared=self._prepared
+            )
             parts.append(dict(fast_forwards(layer, model.config, self.options, fuse)))
         if self.options.attention:
-            mlp = layers[-1].mlp
+            mlp: Any = layers[-1].mlp
             wholes[-1], parts[-1][mlp] = last_forwards(wholes[-1], parts[-1].get(mlp, mlp.forward), self.options.align)
         with contextlib.ExitStack() as stack:
             stack.enter_context(swapped(self, "_is_installed", True))

@@ -88,7 +88,7 @@ def attention(
     """The step's own call, on rows of unequal length with grouped heads, against attention by plain products."""
     rows = [Row(np.r_[0:23, length : 2 * length - 23], np.arange(length) >= 24) for length in (164, 157, 29)]
     (batch,) = Packer(rows, share=share_prefix).batches(512)
-    sides = [PackedAttention(batch, StepOptions(attention=side)) for side in (kernel, "matmul")]  # type: ignore[arg-type]
+    sides = [PackedAttention(batch, StepOptions(attention=side)) for side in (kernel, "matmul")]
     shapes: list[tuple[int, ...]] = [(batch.input_ids.size, heads, 64) for heads in (4, 2, 2)]
     for window in windows:
         compare(device, dtype, shapes, 3e-2, *(partial(side, 0, scoring=Scoring(1 / 8, window)) for side in sides))

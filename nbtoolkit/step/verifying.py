@@ -80,7 +80,7 @@ def verify(stepper: Stepper, tokens: Sequence[int], rounding: float) -> Verdict:
                 sound = wanted
                 continue
             for kernel in _PLAIN_TORCH.get(getattr(planned, name), ()):
-                plain = replace(wanted, **{name: kernel, "sdpa_up_to": 0})
+                plain = replace(wanted, **{name: kernel, "sdpa_up_to": 0})  # type: ignore[arg-type]
                 if plain != wanted and not comparison.fault(plain):
                     sound, words = plain, f"the kernel of {words}, for which plain torch stands in"
                     break

@@ -74,7 +74,9 @@ def test_with_nothing_left_to_give_up_the_run_is_saved_and_explained(tiny_model,
 
 
 def test_checkpointing_that_was_refused_stays_off(tiny_model, monkeypatch):
-    fail_on(monkeypatch, Stepper, "log_probs", OUT_OF_MEMORY[0], {1, 2})  # The first failure only ends the use of spare memory.
+    fail_on(
+        monkeypatch, Stepper, "log_probs", OUT_OF_MEMORY[0], {1, 2}
+    )  # The first failure only ends the use of spare memory.
     with pytest.raises(nbt.ToolkitError, match="gradient_checkpointing='auto'"):
         trained(tiny_model(), gradient_checkpointing=False, micro_batch_tokens=1)
 
