@@ -198,12 +198,11 @@ class Stepper:
     def _call(self, model: Any, batch: MicroBatch, scored: Indices, attend: Callable[..., Tensor] | None) -> Any:
         arrays = Indices(input_ids=batch.input_ids, position_ids=batch.position_ids)
         input_ids = arrays.on(self.device, "input_ids")
-        inputs: dict[str, Any]
+        # The mask hides nothing. Without one, some models read the tokens to look for padding, and the host would wait.
+        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(input_ids)}
         if self.options.attention:
             positions = arrays.on(self.device, "position_ids")
-            inputs = {"position_ids": positions, "attend": attend or self.attention(batch), "scored": scored}
-        else:
-            inputs = {"attention_mask": torch.ones_like(input_ids)}
+            inputs |= {"position_ids": positions, "attend": attend or self.attention(batch), "scored": scored}
         with autocast(self.device, self.dtype):
             return model(input_ids=input_ids, use_cache=False, **inputs)
 

@@ -12,10 +12,10 @@ from tests.pipeline import with_random_adapter
 from tests.step.reference import branching_rows, random_rows
 
 pytestmark = pytest.mark.parametrize("device", GPUS)
-LONG_ROWS = random_rows([200, 190, 180, 170])  # More tokens than bitsandbytes multiplies without unpacking.
+LONG_ROWS = random_rows(range(100, 250, 5))  # More targets than bitsandbytes multiplies without unpacking.
 
 
-def counted(model, rows, *, tokens=4096, checkpointing=False, **spare):
+def counted(model, rows, *, tokens=8192, checkpointing=False, **spare):
     for weight in trained_weights(model.module).values():
         weight.grad = torch.zeros_like(weight)
     with model.computing(training=True) as stepper:
@@ -69,11 +69,11 @@ def test_nf4_is_unpacked_no_more_often_than_needed(tiny_model, device):
     def unpackings(**setting):
         return counted(model, LONG_ROWS, **setting).operations["dequantize_4bit"]
 
-    # The first layer's queries, keys and values pass no gradient on, and no checkpoint computes down_proj again.
+    # The first layer's queries, keys and values pass no gradient on, and only the last computes down_proj again.
     assert unpackings() == 14 * layers - 3
-    assert unpackings(checkpointing=True) == 20 * layers - 3
+    assert unpackings(checkpointing=True) == 20 * layers - 3 + 1
     assert unpackings(checkpointing=True, plain_layers=1) == 20 * layers - 3 - 6
-    assert unpackings(checkpointing=True, unpacked_weights=True) == 14 * layers
+    assert unpackings(checkpointing=True, unpacked_weights=True) == 14 * layers + 1
 
 
 def test_batched_decoding_leaves_nf4_to_bitsandbytes(tiny_model, device):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+import numpy as np
 import pytest
 
 import nbtoolkit as nbt
@@ -14,8 +15,17 @@ from tests.pipeline import Events, colours, loaded, with_random_adapter
 from tests.step.reference import assert_close, errors, ours, random_rows, stock
 
 if os.environ.get("TRITON_INTERPRET"):
+    import triton.language as tl
     from liger_kernel.ops import rope, swiglu
+    from triton.runtime import interpreter
 
+    def _as_compiled(argument, convert=interpreter._implicit_cvt):
+        """The compiler makes an fp32 scalar of a float argument. The interpreter leaves it a Python float."""
+        if not isinstance(argument, float):
+            return convert(argument)
+        return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+
+    interpreter._implicit_cvt = _as_compiled
     pytestmark = pytest.mark.parametrize("device", ["cpu"])
 else:
     rope, swiglu = (pytest.importorskip(f"liger_kernel.ops.{name}") for name in ("rope", "swiglu"))
@@ -26,7 +36,7 @@ ROWS = random_rows((24, 17, 20), prefix=5)
 
 def test_the_trial_passes_and_fails_a_wrong_kernel(device, monkeypatch):
     trial_child.liger(device)
-    monkeypatch.setattr(rope, "rope_backward", lambda query, key, cos, sin: (query, key))
+    monkeypatch.setattr(rope, "rope_backward", lambda query, key, cos, sin, **_: (query, key))
     with pytest.raises(ArithmeticError):
         trial_child.liger(device)
 
@@ -48,8 +58,8 @@ def test_fp16_is_as_near_to_fp32_as_stock_is(tiny_model, device):
 @pytest.mark.parametrize(
     ("kernels", "name", "wrong"),
     [
-        (rope, "rope_backward", lambda query, key, cos, sin: (query, key)),
-        (swiglu, "swiglu_backward", lambda gate, up, grad: (grad * up, grad * gate)),
+        (rope, "rope_backward", lambda query, key, cos, sin, **_: (query, key)),
+        (swiglu, "swiglu_backward", lambda gate, up, grad, *_: (grad * up, grad * gate)),
     ],
 )
 def test_the_check_before_training_drops_a_wrong_kernel_and_nothing_else(
