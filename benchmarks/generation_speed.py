@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import operator
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 import nbtoolkit as nbt
+from nbtoolkit import markup
 from nbtoolkit.step.modules import TORCH_DTYPES, autocast
 
 
@@ -41,13 +43,23 @@ def main() -> None:
 
     stock(prompts[0]), ours(prompts[0])
     # The two take turns, prompt by prompt, because a machine's speed drifts.
-    turns = [(timed(stock, prompt), timed(ours, prompt)[0]) for prompt in prompts[: len(prompts) // 2]]
-    seconds, answers = timed(ours, prompts)
-    turns += [(timed(stock, prompt), timed(ours, prompt)[0]) for prompt in prompts[len(prompts) // 2 :]]
-    total, alone = sum(taken for (taken, _), _ in turns), sum(taken for _, taken in turns)
-    same = sum(answer == expected for answer, ((_, expected), _) in zip(answers, turns, strict=True))
-    print(f"{len(prompts)} prompts, one call each: peft {total:.1f} s, nbtoolkit {alone:.1f} s")
-    print(f"As a list: {seconds:.1f} s, {total / seconds:.1f} times as fast as peft; {same} answers equal")
+    turns = [(*timed(stock, prompt), *timed(ours, prompt)) for prompt in prompts[: len(prompts) // 2]]
+    together = timed(ours, prompts)
+    turns += [(*timed(stock, prompt), *timed(ours, prompt)) for prompt in prompts[len(prompts) // 2 :]]
+    stock_seconds, expected, own_seconds, answers = zip(*turns, strict=True)
+    sides = {
+        "peft, one call a prompt": (sum(stock_seconds), expected),
+        "nbtoolkit, one call a prompt": (sum(own_seconds), answers),
+        "nbtoolkit, as a list": together,
+    }
+    table, rates = [], []
+    for side, (seconds, written) in sides.items():
+        # Rounding can lead an answer another way, so the sides may write different numbers of tokens.
+        tokens = sum(min(len(model.tokenizer.tokenize(answer)) + 1, args.max_new_tokens) for answer in written)
+        rates.append(tokens / seconds)
+        same = sum(map(operator.eq, written, expected))
+        table.append((side, f"{seconds:.1f}", f"{rates[-1]:.1f}", f"{rates[-1] / rates[0]:.2f}", str(same)))
+    print(markup.text_table(table, ("side", "seconds", "tokens/s", "against peft", "answers as peft's")))
 
 
 if __name__ == "__main__":

@@ -173,8 +173,9 @@ class Model:
                 stack.enter_context(module.disable_adapter())
             if self._parked:
                 stack.callback(self._parked.park)
-            stack.callback(module.eval)
-            module.train(training)
+            if training or any(part.training for part in module.modules()):  # Looking is far quicker than setting.
+                stack.callback(module.eval)
+                module.train(training)
             yield Stepper(
                 module,
                 sound_options(self),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -42,10 +43,10 @@ def decode(
     ]
     hidden = torch.cat(states)[np.argsort([row for batch in batches for row in batch.rows])[copies]]
     cache.repeat(copies)
-    head = Head.of(causal_model(stepper.module))
+    head, backbone = Head.of(causal_model(stepper.module)), stepper.backbone
     live = np.arange(len(prompts))
     while True:
-        with no_autocast(head.weight.device):
+        with no_autocast(head.weight.device), _products_for(stepper, len(live)):
             tokens = pick(head.logits(hidden), live.tolist()).cpu().numpy()
         goes_on = np.array([take(int(row), int(token)) for row, token in zip(live, tokens, strict=True)])
         if not goes_on.any():
@@ -53,8 +54,8 @@ def decode(
         kept = cache.keep(goes_on)
         live = live[kept]
         inputs = Indices(ids=tokens[kept, None], positions=cache.advance()[:, None])
-        with autocast(stepper.device, stepper.dtype):
-            hidden = stepper.backbone(
+        with autocast(stepper.device, stepper.dtype), _products_for(stepper, len(live)):
+            hidden = backbone(
                 input_ids=inputs.on(stepper.device, "ids"),
                 position_ids=inputs.on(stepper.device, "positions"),
                 attend=cache.attend,
@@ -62,11 +63,28 @@ def decode(
             ).last_hidden_state[:, 0]
 
 
+@contextlib.contextmanager
+def _products_for(stepper: Stepper, rows: int) -> Iterator[None]:
+    """oneDNN takes longer to set up one row's product than torch takes to compute it.
+
+    Its switch is for the whole process, so it is left alone while another model is at work.
+    """
+    if not (rows == 1 and stepper.device.type == "cpu" and stepper.is_alone and torch.backends.mkldnn.enabled):
+        yield
+        return
+    torch.backends.mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = True
+
+
 class _Cache:
     """Each layer's keys and values as (2, rows, key heads, positions, head size)."""
 
     def __init__(self, lengths: np.ndarray, options: StepOptions) -> None:
         self._lengths, self._options = lengths, options
+        self._longest = int(lengths.max())
         self._layers: dict[int, Tensor] = {}
         self._step = Indices()
         self._masks: dict[tuple[torch.device, int | None], Tensor] = {}
@@ -108,11 +126,14 @@ class _Cache:
     def advance(self) -> np.ndarray:
         """Begin the next token of every row, and return its positions."""
         positions, self._lengths = self._lengths, self._lengths + 1
+        self._longest = int(self._lengths.max())
         self._step, self._masks = Indices(rows=np.arange(len(positions)), positions=positions), {}
         return positions
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        keys, values = self._store(layer, self._step, key, value)[:, :, :, : self._lengths.max()]
+        if len(query) == 1 and query.is_cpu and not scoring.softcap and scoring.sinks is None:
+            return self._attend_alone(layer, query, key, value, scoring)
+        keys, values = self._store(layer, self._step, key, value)[:, :, :, : self._longest]
         grouped = query.reshape(*keys.shape[:2], -1, keys.shape[-1]).to(keys.dtype)
         visible = self._visible(query.device, scoring.window)
         sdpa_may_be_unsafe = self._options.attention == "matmul" and not query.is_cpu
@@ -126,21 +147,34 @@ class _Cache:
             output = functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scoring.scale)
         return output.reshape(query.shape).to(query.dtype)
 
+    def _attend_alone(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """A CPU's one row needs no indices and no mask, and attends fastest in fp32."""
+        start = max(0, self._longest - (scoring.window or self._longest))
+        stored = self._layers[layer] = self._with_room(layer).float()
+        keys, values = stored.narrow(3, start, self._longest - start).unbind()
+        keys.select(2, -1).copy_(key)
+        values.select(2, -1).copy_(value)
+        grouped = query.reshape(*keys.shape[:2], -1, keys.shape[-1]).float()
+        output = functional.scaled_dot_product_attention(grouped, keys, values, scale=scoring.scale)
+        return output.reshape(query.shape).to(query.dtype)
+
     def _visible(self, device: torch.device, window: int | None) -> Tensor:
         if (device, window) not in self._masks:
-            age = self._step.on(device, "positions")[:, None] - torch.arange(self._lengths.max(), device=device)
+            age = self._step.on(device, "positions")[:, None] - torch.arange(self._longest, device=device)
             self._masks[device, window] = ((age >= 0) & (age < (window or torch.inf)))[:, None, None]
         return self._masks[device, window]
 
     def _store(self, layer: int, where: Indices, key: Tensor, value: Tensor) -> Tensor:
-        longest = int(self._lengths.max())
         if layer not in self._layers:
-            shape = 2, len(self._lengths), key.shape[1], longest + _GROWTH // 2, key.shape[2]
+            shape = 2, len(self._lengths), key.shape[1], self._longest + _GROWTH // 2, key.shape[2]
             self._layers[layer] = key.new_zeros(shape, dtype=torch.float32 if self._options.widen else key.dtype)
-        elif self._layers[layer].shape[3] < longest:
-            self._layers[layer] = functional.pad(self._layers[layer], (0, 0, 0, _GROWTH))
-        stored = self._layers[layer]
+        stored = self._with_room(layer)
         rows, positions = where.on(key.device, "rows"), where.on(key.device, "positions")
         stored[0][rows, :, positions] = key.to(stored.dtype)
         stored[1][rows, :, positions] = value.to(stored.dtype)
         return stored
+
+    def _with_room(self, layer: int) -> Tensor:
+        if self._layers[layer].shape[3] < self._longest:
+            self._layers[layer] = functional.pad(self._layers[layer], (0, 0, 0, _GROWTH))
+        return self._layers[layer]

@@ -83,7 +83,7 @@ def gated_forward(mlp: Any, down: FusedLinears, config: Any, *, liger: bool) -> 
     def forward(x: Tensor) -> Tensor:
         gate, up = mlp.gate_up_proj(x).chunk(2, -1) if is_joined else (mlp.gate_proj(x), mlp.up_proj(x))
         if not torch.is_grad_enabled():
-            return down.forward(kernel.product(gate, up))[0][0]
+            return mlp.down_proj(kernel.product(gate, up))
         if down.spare().whole_mlp:
             return mlp.down_proj(kernel.with_autograd(gate, up))
         kept: list[Tensor] = []

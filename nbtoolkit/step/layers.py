@@ -5,6 +5,7 @@ Each makes fewer passes over memory than the stock one, and keeps less for the b
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import inspect
 import types
@@ -19,7 +20,7 @@ from nbtoolkit.families import family_in
 from nbtoolkit.step.gated_mlp import gated_forward
 from nbtoolkit.step.indices import Indices
 from nbtoolkit.step.linears import FusedLinears
-from nbtoolkit.step.modules import aligned, no_autocast
+from nbtoolkit.step.modules import aligned, is_one_cpu_token, no_autocast
 from nbtoolkit.step.options import StepOptions
 
 # In the known families, the layers of each set read the same tensor.
@@ -64,7 +65,7 @@ def norm_forward(norm: Any, *, adds_one: bool, fused: bool) -> Callable[[Tensor]
     def forward(x: Tensor) -> Tensor:
         # The weight is read at each call, because an offloaded layer's weights come and go.
         weight = getattr(norm, "weight", None)
-        if fused and (weight is None or x.dtype in (weight.dtype, torch.float32)):
+        if (fused or is_one_cpu_token(x)) and (weight is None or x.dtype in (weight.dtype, torch.float32)):
             return fused_norm(x, weight, epsilon, adds_one=adds_one)
         weight = x.new_ones(()) if weight is None else weight.float() + 1 if adds_one else weight
         return _RMSNorm.apply(x, weight, epsilon) if torch.is_grad_enabled() else _normalised(x, weight, epsilon)[0]
@@ -73,8 +74,8 @@ def norm_forward(norm: Any, *, adds_one: bool, fused: bool) -> Callable[[Tensor]
 
 
 def fused_norm(x: Tensor, weight: Tensor | None, epsilon: float, *, adds_one: bool = False) -> Tensor:
-    """torch's kernel wants one dtype, and autocast would make that fp32. In 16 bits, `1 + weight` would lose digits."""
-    with no_autocast(x.device):
+    """torch's kernel wants one dtype, which a GPU's autocast would make fp32. In 16 bits, `1 + weight` loses digits."""
+    with contextlib.nullcontext() if x.is_cpu else no_autocast(x.device):
         if weight is not None and adds_one:
             plain = functional.rms_norm(x, x.shape[-1:], None, epsilon)
             return torch.addcmul(plain, plain, weight)

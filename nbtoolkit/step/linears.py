@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from nbtoolkit.step.frozen import KINDS, PrepackedWeights, add_input_gradient, frozen_output, weight_for
-from nbtoolkit.step.modules import no_autocast, product_into
+from nbtoolkit.step.modules import is_one_cpu_token, no_autocast, product_into
 from nbtoolkit.step.options import Spare
 
 
@@ -74,6 +74,8 @@ class FusedLinears:
         threads = threading.local()
 
         def forward(index: int, x: Tensor) -> Tensor:
+            if is_one_cpu_token(x):
+                return self._for_one_token(index, x)
             waiting: dict[Any, Any] = vars(threads)
             if index not in waiting or waiting[index][0] is not x:
                 outputs = _Linears.apply(self, x, *self.adapters) if torch.is_grad_enabled() else self.forward(x)[0]
@@ -134,6 +136,18 @@ class FusedLinears:
             d_first, *d_seconds = self._stacked(flat.float())
             d_adapters = [*d_first.chunk(count), *d_seconds]
         return [None if d_x is None else d_x.view(x.shape), *d_adapters]
+
+    def _for_one_token(self, index: int, x: Tensor) -> Tensor:
+        """One layer's output in the fewest operations. Autocast leaves a CPU's `mv` in fp32."""
+        base = self.bases[index]
+        if type(base) is torch.nn.Linear and x.dtype == (weight := base.weight).dtype != torch.float32:
+            y = torch.nn.functional.linear(x, weight, base.bias)
+        else:
+            y = frozen_output(base, x.reshape(1, -1).to(self.dtype), self.dtype).view(*x.shape[:-1], -1)
+        if self.adapters:
+            first, second = self.adapters[index :: len(self.bases)]
+            y.add_(torch.mv(second, torch.mv(first, x.flatten().to(first.dtype))), alpha=self.scale)
+        return y
 
     def _cast_adapters(self) -> list[Tensor]:
         """The stacked first matrices and each second one, transposed and in the dtype of the work."""

@@ -29,8 +29,13 @@ def decoder_layers(module: Any) -> nn.ModuleList:
     """The repeated blocks of the language model: its heaviest list of modules."""
     model = causal_model(module)
     decoder = model.get_decoder() if model.config.get_text_config() is not model.config else model
-    lists = [child for child in decoder.modules() if isinstance(child, nn.ModuleList)]
-    return max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()))
+    lists = list(_outermost_lists(decoder))
+    return max(lists, key=lambda layers: sum(map(Tensor.numel, layers.parameters()))) if lists[1:] else lists[0]
+
+
+def _outermost_lists(parent: nn.Module) -> Iterator[nn.ModuleList]:
+    for child in parent.children():
+        yield from [child] if isinstance(child, nn.ModuleList) else _outermost_lists(child)
 
 
 def trained_weights(module: Any) -> dict[str, Tensor]:
@@ -46,6 +51,11 @@ def aligned(x: Tensor, align: int) -> Tensor:
     """(..., tokens, width) with tokens of zeros appended, up to a multiple of `align`."""
     missing = -x.shape[-2] % align
     return nn.functional.pad(x, (0, 0, 0, missing)) if missing else x
+
+
+def is_one_cpu_token(x: Tensor) -> bool:
+    """As when a CPU writes one answer. Setting an operation going then takes longer than most operations do."""
+    return x.is_cpu and x.numel() == x.shape[-1] and not torch.is_grad_enabled()
 
 
 def product_into(out: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:

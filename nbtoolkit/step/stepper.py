@@ -32,6 +32,7 @@ from nbtoolkit.step.token_rows import embedding_forward, unwrapped
 
 # Lanes do their work in about three quarters of the time, so they pay unless they add more than this to it.
 _MOST_LANE_WORK = 1.25
+_at_work: set[int] = set()
 
 
 @dataclass
@@ -56,6 +57,11 @@ class Stepper:
     def backbone(self) -> Any:
         return language_model(self.module)
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other thread is training or running a model."""
+        return _at_work == {id(self)}
+
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """The other methods work inside this block. After it the model is stock again, whatever happened."""
@@ -78,6 +84,8 @@ class Stepper:
             wholes[-1], parts[-1][mlp] = last_forwards(wholes[-1], parts[-1].get(mlp, mlp.forward), self.options.align)
         with contextlib.ExitStack() as stack:
             stack.enter_context(swapped(self, "_is_installed", True))
+            _at_work.add(id(self))
+            stack.callback(_at_work.discard, id(self))
             stack.enter_context(self._with_forwards(itertools.chain(*(own.items() for own in parts))))
             if self.options.head and (embed := embedding_forward(model.get_input_embeddings())):
                 stack.enter_context(swapped(model.get_input_embeddings(), "forward", embed))
