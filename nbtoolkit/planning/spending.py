@@ -17,7 +17,8 @@ _MOST_USED = 0.9
 _MOST_USED_RAM = 0.5
 # Only one lane at a time runs Python, which is about a tenth of a lane's work.
 _MOST_LANES = 4
-_LANE_TOKENS = 1024
+# With fewer tokens, lanes spend their gain on waiting for their turn at Python.
+_FEWEST_LANE_TOKENS, _LANE_TOKENS = 256, 1024
 # A checkpoint adds about this share to a layer's time, and a micro-batch costs about this many tokens to set going.
 _RECOMPUTING, _SET_UP_TOKENS = 0.4, 128
 
@@ -55,7 +56,9 @@ def _wishes(recipe: Recipe, estimator: Estimator, setup: Setup, cpu: Cpu) -> Ite
         return
     # The other losses and the experts' unpacking keep state that two threads cannot share.
     is_separable = recipe.method == "sft" and options.shared_prefix and not any(layer.experts for layer in layers)
-    lanes = min(cpu.cores, estimator.work.batch_size, _MOST_LANES)
+    work = estimator.work
+    own_tokens = work.joined_tokens or work.step_tokens - work.prefix * work.batch_size
+    lanes = min(cpu.cores, work.batch_size, own_tokens // _FEWEST_LANE_TOKENS, _MOST_LANES)
     if setup.on_cpu and lanes > 1 and is_separable and options.head and recipe.micro_batch_tokens == "auto":
         yield from (({}, {"lanes": count}) for count in range(2, lanes + 1))
         yield {"micro_batch_tokens": max(setup.micro_batch_tokens, _LANE_TOKENS)}, {}
