@@ -14,6 +14,7 @@ from nbtoolkit.errors import ToolkitError
 from nbtoolkit.events import Listener, ignore
 from nbtoolkit.families import family_in, type_of
 from nbtoolkit.hardware import Machine
+from nbtoolkit.hardware.machine import Cpu
 from nbtoolkit.hardware.storage import folder_warning
 from nbtoolkit.planning import methods
 from nbtoolkit.planning.anatomy import Anatomy, anatomy_of
@@ -127,6 +128,17 @@ class _Planner:
     loaded: Loaded
     start: PeftAdapter | None
 
+    def _usable_cpu(self) -> Cpu:
+        """On this computer, torch may have been given fewer threads than there are cores."""
+        import torch
+
+        cpu = self.machine.cpu
+        return (
+            dataclasses.replace(cpu, cores=min(cpu.cores, torch.get_num_threads()))
+            if self.occupancy.process_bytes
+            else cpu
+        )
+
     def plan(self, recipe: Recipe, data: Data | None, warnings: list[str]) -> Plan:
         anatomy = anatomy_of(self.config, trust_remote_code=recipe.trust_remote_code)
         settings, reasons, estimator, limits = self._before_fitting(recipe, anatomy)
@@ -134,7 +146,7 @@ class _Planner:
         chosen, tried = fit(recipe, estimator, limits)
         no_nf4 = self._no_quantization(settings.device, anatomy, "nf4")
         reasons |= fitting_reasons(recipe, chosen, tried, f"None: {no_nf4}" if no_nf4 else "")
-        fitted, chosen = chosen, spend(recipe, estimator, limits, chosen, self.machine.cpu)
+        fitted, chosen = chosen, spend(recipe, estimator, limits, chosen, self._usable_cpu())
         reasons = with_spending(reasons, fitted.setup, chosen.setup, len(anatomy.layers))
         if stored := hub.stored_quantization(self.config):
             is_kept = stored == chosen.setup.quantization == limits.stored

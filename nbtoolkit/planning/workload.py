@@ -15,6 +15,7 @@ from nbtoolkit.step.packing import Packer
 
 _SAMPLE = 32
 _MOST_STEPS = 10**15
+_MOST_EPOCHS, _MOST_ROWS = 100, 100_000
 
 
 @dataclass(frozen=True)
@@ -49,20 +50,14 @@ class Workload:
         row_lengths = rows.side_lengths if isinstance(rows, Pairs) else rows.lengths
         lengths = rows.lengths * each if isinstance(rows, Prompts) else rows.lengths
         count, longest = min(recipe.batch_size, len(rows)), int(row_lengths.max())
-        heaviest = int(np.partition(lengths, -count)[-count:].sum())
-        # Shuffled batches stay within three standard deviations; in file order the longest rows may come together.
-        likely = max(
-            lengths.mean() * count + 3 * lengths.std() * math.sqrt(count), lengths.max() + lengths.mean() * (count - 1)
-        )
-        groups, joined = turn_groups(rows), 0
-        if groups is not None:  # They stay side by side, so a step may well be the heaviest.
-            likely, joined = heaviest, _joined_tokens(rows, count)
+        groups = turn_groups(rows)
+        joined = 0 if groups is None else _joined_tokens(rows, count)
         sample = [rows[int(index)] for index in np.linspace(0, len(rows) - 1, min(_SAMPLE, len(rows)))]
         steps = total_steps(recipe, len(rows))
         return cls(
             longest_row=longest,
             batch_size=count * each,
-            step_tokens=min(heaviest, math.ceil(likely)) if recipe.shuffle else heaviest,
+            step_tokens=_heaviest_step(recipe, lengths, groups, steps),
             prefix=Packer(sample, share=True).prefix,
             joined_tokens=joined,
             # Where a group's prompt is computed once, nearly all other tokens are scored.
@@ -88,6 +83,23 @@ def turn_groups(rows: Examples) -> np.ndarray | None:
     # The windows of a long plain text come from one sequence, and share nothing.
     goes_on = (np.diff(rows.source_rows) == 0) & (np.diff(rows.sequences) > 0)
     return np.concatenate([[0], np.cumsum(~goes_on)])
+
+
+def epoch_order(recipe: Recipe, groups: np.ndarray, epoch: int) -> np.ndarray:
+    """The rows in the order of training. `groups` numbers them from 0 upward, and equal numbers stay together."""
+    # NumPy keeps this generator's stream fixed across releases, so a run resumes alike after an upgrade.
+    shuffled = np.random.RandomState([recipe.seed, epoch]).permutation
+    places = np.argsort((shuffled if recipe.shuffle else np.arange)(groups[-1] + 1))
+    return np.argsort(places[groups], kind="stable")
+
+
+def _heaviest_step(recipe: Recipe, lengths: np.ndarray, groups: np.ndarray | None, steps: int) -> int:
+    """Its tokens. Of a very long run only the first epochs are looked at, whose heaviest step is as good as any."""
+    starts, heaviest = np.arange(0, len(lengths), recipe.batch_size), int(lengths.max())
+    for epoch in range(min(math.ceil(steps / len(starts)), _MOST_EPOCHS, math.ceil(_MOST_ROWS / len(lengths)))):
+        order = epoch_order(recipe, np.arange(len(lengths)) if groups is None else groups, epoch)
+        heaviest = max(heaviest, int(np.add.reduceat(lengths[order], starts)[: steps - epoch * len(starts)].max()))
+    return heaviest
 
 
 def _joined_tokens(rows: Examples, count: int) -> int:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from nbtoolkit.planning.workload import total_steps, warmup_steps
+from nbtoolkit.planning.workload import epoch_order, total_steps, warmup_steps
 from nbtoolkit.recipe import Recipe
 
 
@@ -22,10 +22,7 @@ class Schedule:
         size = self._recipe.batch_size
         epoch, step = divmod(done, self._steps_per_epoch)
         if epoch != self._epoch:
-            # NumPy keeps this generator's stream fixed across releases, so a run resumes alike after an upgrade.
-            shuffled = np.random.RandomState([self._recipe.seed, epoch]).permutation
-            places = np.argsort((shuffled if self._recipe.shuffle else np.arange)(self._groups[-1] + 1))
-            self._epoch, self._order = epoch, np.argsort(places[self._groups], kind="stable")
+            self._epoch, self._order = epoch, epoch_order(self._recipe, self._groups, epoch)
         return self._order[step * size : (step + 1) * size].tolist()
 
     def first_epoch(self) -> list[list[int]]:
