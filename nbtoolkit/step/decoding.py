@@ -72,11 +72,11 @@ def _products_for(stepper: Stepper, rows: int) -> Iterator[None]:
     if not (rows == 1 and stepper.device.type == "cpu" and stepper.is_alone and torch.backends.mkldnn.enabled):
         yield
         return
-    torch.backends.mkldnn.enabled = False
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         yield
     finally:
-        torch.backends.mkldnn.enabled = True
+        torch.backends.mkldnn.enabled = True  # type: ignore[assignment]
 
 
 class _Cache:

@@ -52,20 +52,28 @@ def test_each_lane_has_its_share_of_the_threads():
     assert side_by_side(lambda _: torch.get_num_threads(), range(2)) == [2, 2]
 
 
+def test_a_lane_keeps_its_thread_from_step_to_step():
+    first, again = (side_by_side(lambda _: threading.current_thread(), range(3)) for _ in range(2))
+    assert first == again and len(set(first)) == 3
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_a_lane_that_fails_calls_the_others_off(error):
-    weight, has_begun, ends = torch.ones(2, requires_grad=True), threading.Event(), []
+def test_a_lane_that_fails_calls_the_others_off(error, failing):
+    weight, all_begun, finished, stopped = torch.ones(2, requires_grad=True), threading.Barrier(3), [], []
 
     def work(lane):
-        if lane:
-            has_begun.wait()
+        all_begun.wait(60)
+        if lane == failing:
             raise error
-        has_begun.set()
-        for _ in range(1000):
-            (weight * weight).sum().backward()
-            time.sleep(0.01)
-        ends.append(lane)
+        try:
+            for _ in range(1000):
+                torch.autograd.grad((weight * weight).sum(), weight)
+                time.sleep(0.01)
+            finished.append(lane)
+        finally:
+            stopped.append(lane)
 
     with pytest.raises(error):
-        side_by_side(work, range(2))
-    assert not ends and not [thread for thread in threading.enumerate() if "lane" in thread.name]
+        side_by_side(work, range(3))
+    assert not finished and len(stopped) == 2
