@@ -85,10 +85,10 @@ def plot(groups: dict[str, list[tuple[str, float, float]]], path: Path) -> None:
     axes.fill_between(
         ends,
         [0.95 * end for end in ends],
-        [1.15 * end for end in ends],
+        [1.1 * end for end in ends],
         color=markup.GREY,
         alpha=0.25,
-        label="5% under to 15% over",
+        label="5% under to 10% over",
     )
     for (name, points), marker in zip(groups.items(), "os", strict=False):
         axes.loglog(

@@ -23,14 +23,16 @@ _GROUP_PADDING = 1.1
 # The share of short-lived memory that an allocator holds beyond what is in use.
 _HEAP_WASTE, _GPU_WASTE = 0.65, 0.25
 # When micro-batches keep changing in size, few of the holes that one leaves in the heap suit the next.
-_RAGGED_HEAP_WASTE = 1.0
+_RAGGED_HEAP_WASTE, _RAGGED_TILED_WASTE = 1.1, 0.55
+# Lanes are counted as if all peaked at once and with their largest micro-batch, which covers most of their waste.
+_LANE_WASTE = 0.15
 # Attention's small tiles fill the holes, and with checkpointing most tensors leave the heap. Then this much remains.
 _REMAINING_SHARE = 0.65
 # glibc cannot reuse an aligned block's hole for a block of the same size. So this share of the weight matrices that are
 # unpacked in turn stays in the heap, unless they are large enough for mappings of their own.
 _UNPACKED_WASTE = 0.55
 # A CPU compiles a kernel for each shape of product: this many if all rows have one length, else a full cache.
-_FEWEST_KERNELS = 64
+_FEWEST_KERNELS = 96
 # The GPU's kernels and library workspaces, which load at first use.
 _DRIVER_BYTES = 512 * MIB
 MOST_WRITTEN_ROWS = 128
@@ -220,12 +222,17 @@ class Estimator:
         )
         work = self.work
         is_ragged = setup.micro_batch_tokens < work.step_tokens < 0.95 * work.batch_size * work.longest_row
-        waste = (_RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE) * short_lived
+        share = _RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE
         if setup.checkpointing:
-            return _REMAINING_SHARE * waste
-        unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size)
+            return _REMAINING_SHARE * share * short_lived
+        unpacked = _UNPACKED_WASTE * small * min(setup.unpacked_size, setup.work_size) * setup.spare.lanes
+        if _is_tiled(work, setup):
+            unpacked, share = (
+                _REMAINING_SHARE * unpacked,
+                _RAGGED_TILED_WASTE if is_ragged else _REMAINING_SHARE * share,
+            )
         # The holes that unpacked matrices leave can take activations, and the other way round.
-        return max(unpacked, waste) * (_REMAINING_SHARE if _is_tiled(work, setup) else 1)
+        return max(unpacked, (_LANE_WASTE if setup.spare.lanes > 1 else share) * short_lived)
 
     def _remakes_experts(self, setup: Setup) -> bool:
         """Whether the experts' matrices are made for each call, and so their work is done again for the gradient."""

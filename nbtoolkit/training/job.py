@@ -187,6 +187,7 @@ class Job:
                 outcomes = self._ranks.gather(loading.verify_and_refit(self._model, self._progress))
                 self.run.record.verified = min(outcomes, key=("fell back", "skipped", "passed").index)
                 with self._model.computing(training=True) as stepper:
+                    stack.callback(stepper.give_up_spare)  # Before the heap is trimmed, or it would keep that memory.
                     stepper.borrows_generators = threading.current_thread() is threading.main_thread()
                     while self.run.record.status == "running":
                         self._train_from_checkpoint(stepper)
