@@ -212,7 +212,8 @@ class Estimator:
         runtime += setup.compiles_kernels * KERNEL_BYTES * (KEPT_KERNELS if self.work.rows_vary else _FEWEST_KERNELS)
         headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
         loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
-        weights += spare.prepacked_weights * 2 * setup.size * sum(size * n for size, n in self._matrices.items())
+        matrices = sum(size * count for size, count in self._matrices.items()) * len(kept) / len(anatomy.layers)
+        weights += matrices * (spare.prepacked_weights * 2 * setup.size + spare.unpacked_scales * 4 / 64)
         parts = weights, adapter, activations, loss, runtime, headroom, loading, host
         return Memory(*map(int, parts), available_bytes=available)  # type: ignore[misc]
 

@@ -9,7 +9,7 @@ from typing import Any
 from nbtoolkit.hardware.machine import Cpu
 from nbtoolkit.planning.fitting import Candidate, Limits, budgets_for, place
 from nbtoolkit.planning.memory import Estimator, Setup
-from nbtoolkit.recipe import Recipe
+from nbtoolkit.recipe import FOUR_BIT, Recipe
 
 # The share of the available memory that a run may grow to. The rest allows for the estimate's error.
 _MOST_USED = 0.9
@@ -42,7 +42,9 @@ def spend(recipe: Recipe, estimator: Estimator, limits: Limits, chosen: Candidat
     for fields, spare in _wishes(recipe, estimator, chosen.setup, cpu):
         chosen = placed(replace(_with(chosen.setup, **spare), **fields)) or chosen
     if chosen.setup.checkpointing and recipe.gradient_checkpointing == "auto" and len(chosen.layer_counts) == 1:
-        return _with_fewest_checkpoints(recipe, estimator, chosen, placed)
+        chosen = _with_fewest_checkpoints(recipe, estimator, chosen, placed)
+    if chosen.setup.options.fused_lora and chosen.setup.quantization in FOUR_BIT and not chosen.setup.on_cpu:
+        chosen = placed(_with(chosen.setup, unpacked_scales=True)) or chosen
     return chosen
 
 
@@ -100,6 +102,7 @@ def with_spending(reasons: dict[str, str], fitted: Setup, spent: Setup, layers: 
         "copies of the weights in the processor's layout": spare.prepacked_weights,
         "keeping the MLP's activations": spare.whole_mlp,
         "unpacking a checkpointed layer's weights twice a micro-batch, not three times": spare.unpacked_weights,
+        "unpacking the weights' scales only once": spare.unpacked_scales,
     }
     if any(bought.values()):
         reasons["fast"] += f" Spare memory goes to {'; '.join(words for words in bought if bought[words])}."

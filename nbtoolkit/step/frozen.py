@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbtoolkit.step.modules import no_autocast
+from nbtoolkit.step.modules import no_autocast, swapped
 
 GUARDED = "multiplies_in_fp16"
 """Marks a layer with an fp16 weight in a model that otherwise computes in fp32."""
@@ -31,6 +33,20 @@ def dense_weight(base: Any, dtype: torch.dtype) -> Tensor:
         scales = base.state.SCB if weight.SCB is None else weight.SCB
         return weight.data.to(dtype).mul_(scales[:, None] / 127)
     return (weight.T if kind == "Conv1D" else weight).to(dtype)
+
+
+@contextlib.contextmanager
+def unpacked_scales(model: Any) -> Iterator[None]:
+    """Otherwise two of the three kernels that unpack a 4-bit matrix go to its scales. The values are the same."""
+    from bitsandbytes.functional import QuantState, dequantize_blockwise
+
+    with contextlib.ExitStack() as stack:
+        for layer in model.modules():
+            if type(layer).__name__ == "Linear4bit" and (state := layer.weight.quant_state).nested:
+                scales = dequantize_blockwise(state.absmax, state.state2).add_(state.offset).float()
+                plain = QuantState(scales, state.shape, state.code, state.blocksize, state.quant_type, state.dtype)
+                stack.enter_context(swapped(layer.weight, "quant_state", plain))
+        yield
 
 
 def weight_for(base: Any, dtype: torch.dtype) -> Tensor:

@@ -52,6 +52,8 @@ class Spare:
     """With checkpointing, this many of the last layers go without."""
     unpacked_weights: bool = False
     """The quantized matrices that a checkpointed layer unpacks for its second pass serve its backward pass too."""
+    unpacked_scales: bool = False
+    """The scales of 4-bit matrices, which are themselves quantized, are unpacked once for the run."""
     whole_mlp: bool = False
     """A layer without a checkpoint keeps all of its MLP's wide tensors."""
     prepacked_weights: bool = False

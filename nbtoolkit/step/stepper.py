@@ -18,7 +18,7 @@ from nbtoolkit.data import Row
 from nbtoolkit.step import batches
 from nbtoolkit.step.attention import PackedAttention, routed_attention
 from nbtoolkit.step.batches import MicroBatch
-from nbtoolkit.step.frozen import PrepackedWeights
+from nbtoolkit.step.frozen import PrepackedWeights, unpacked_scales
 from nbtoolkit.step.head import Head, beside_trained_rows, blockwise_log_probs, trl_log_probs
 from nbtoolkit.step.indices import Indices
 from nbtoolkit.step.lanes import side_by_side
@@ -52,6 +52,7 @@ class Stepper:
     _generators: OwnGenerators | None = None
     _is_installed: bool = False
     _prepared: Prepared = field(default_factory=Prepared)
+    _scales: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def backbone(self) -> Any:
@@ -86,6 +87,8 @@ class Stepper:
             stack.enter_context(swapped(self, "_is_installed", True))
             _at_work.add(id(self))
             stack.callback(_at_work.discard, id(self))
+            if self.spare.unpacked_scales:
+                stack.enter_context(self._scales).enter_context(unpacked_scales(model))
             stack.enter_context(self._with_forwards(itertools.chain(*(own.items() for own in parts))))
             if self.options.head and (embed := embedding_forward(model.get_input_embeddings())):
                 stack.enter_context(swapped(model.get_input_embeddings(), "forward", embed))
@@ -105,6 +108,7 @@ class Stepper:
     def give_up_spare(self) -> bool:
         """Free what spare memory was spent on. False if there was nothing."""
         had, self.spare, self._prepared.weights = self.spare != Spare(), Spare(), PrepackedWeights()
+        self._scales.close()
         return had
 
     @contextlib.contextmanager

@@ -24,7 +24,8 @@ def test_the_more_memory_the_fewer_layers_have_a_checkpoint(plan_7b):
 
 def test_checkpointing_that_was_asked_for_covers_every_layer(plan_7b):
     assert plan_7b(gradient_checkpointing=True).blueprint.spare == Spare()
-    assert plan_7b(gradient_checkpointing=True, quantization="nf4").blueprint.spare == Spare(unpacked_weights=True)
+    quantized = plan_7b(gradient_checkpointing=True, quantization="nf4")
+    assert quantized.blueprint.spare == Spare(unpacked_weights=True, unpacked_scales=True)
 
 
 def test_a_gpu_with_room_keeps_the_mlps_activations_and_says_so(plan_7b):

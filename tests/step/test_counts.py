@@ -9,7 +9,7 @@ from nbtoolkit.step.modules import decoder_layers, trained_weights
 from nbtoolkit.step.options import VARLEN_KERNELS, Spare
 from tests.devices import GPUS
 from tests.pipeline import with_random_adapter
-from tests.step.reference import branching_rows, random_rows
+from tests.step.reference import assert_close, branching_rows, ours, random_rows
 
 pytestmark = pytest.mark.parametrize("device", GPUS)
 LONG_ROWS = random_rows(range(100, 250, 5))  # More targets than bitsandbytes multiplies without unpacking.
@@ -74,6 +74,25 @@ def test_nf4_is_unpacked_no_more_often_than_needed(tiny_model, device):
     assert unpackings(checkpointing=True) == 20 * layers - 3 + 1
     assert unpackings(checkpointing=True, plain_layers=1) == 20 * layers - 3 - 6
     assert unpackings(checkpointing=True, unpacked_weights=True) == 14 * layers + 1
+
+
+def test_unpacked_scales_save_their_kernels_and_change_nothing(tiny_model, device):
+    model = on(device, tiny_model(), quantization="nf4")
+    assert counted(model, LONG_ROWS).operations["dequantize_blockwise"]
+    assert not counted(model, LONG_ROWS, unpacked_scales=True).operations["dequantize_blockwise"]
+    assert_close(ours(model, random_rows(), spare=Spare(unpacked_scales=True)), ours(model, random_rows()))
+
+
+def test_unpacked_scales_are_given_up_with_the_spare_memory(tiny_model, device):
+    model = on(device, tiny_model(), quantization="nf4")
+    weight = decoder_layers(model.module)[0].mlp.up_proj.base_layer.weight
+    stored = weight.quant_state
+    with model.computing(training=True) as stepper:
+        with stepper.installed():
+            assert not weight.quant_state.nested
+        assert weight.quant_state is stored
+        with stepper.installed():
+            assert stepper.give_up_spare() and weight.quant_state is stored
 
 
 def test_batched_decoding_leaves_nf4_to_bitsandbytes(tiny_model, device):
