@@ -13,8 +13,8 @@ import torch
 from nbtoolkit.self_check.specimen import Specimen, sizes
 
 SHAPES = {
-    "1.5B": Specimen("Qwen2.5-1.5B's shape", "qwen2", sizes(28, 1536, 8960, 12, 2, tied=True), 151936, 1024),
-    "8B": Specimen("Llama 3.1 8B's shape", "llama", sizes(32, 4096, 14336, 32, 8), 128256, 1024),
+    "1.5B": Specimen("Qwen2.5-1.5B's shape", sizes(28, 1536, 8960, 12, 2, tied=True), 151936, 1024),
+    "8B": Specimen("Llama 3.1 8B's shape", sizes(32, 4096, 14336, 32, 8), 128256, 1024),
 }
 _TEMPLATE_TOKENS = 4
 _FIRST_WORD = 10

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import nbtoolkit as nbt
+from benchmarks.shapes import SHAPES
 from nbtoolkit import cli, hardware
+from nbtoolkit.data import load_tokenizer
 from nbtoolkit.planning import memory
 from nbtoolkit.self_check import running, specimen
 from nbtoolkit.step import head
@@ -24,10 +26,17 @@ def _untimed_and_offline(monkeypatch):
 
 @pytest.fixture
 def one_small_case(monkeypatch):
-    small = dataclasses.replace(specimen.SMALL, sizes=specimen._sizes(2, 64, 128, 4, 2), vocabulary=256)
+    small = dataclasses.replace(specimen.SMALL, sizes=specimen.sizes(2, 64, 128, 4, 2), vocabulary=256)
     monkeypatch.setattr(running, "specimen_for", lambda device: small)
     monkeypatch.setattr(running, "QUANTIZATIONS", ("none",))
     monkeypatch.setattr(running, "DTYPES", ("fp32",))
+
+
+@pytest.mark.parametrize("shape", [specimen.SMALL, specimen.LARGE, *SHAPES.values()], ids=lambda shape: shape.name)
+def test_a_specimen_loads_with_its_own_tokenizer(shape, tmp_path):
+    shape.config().save_pretrained(tmp_path)
+    shape.tokenizer().save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path).encode("w12 w400 <end>") == [12, 400, 0]
 
 
 @pytest.mark.parametrize("device", DEVICES)

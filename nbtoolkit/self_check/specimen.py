@@ -24,7 +24,6 @@ _FAST_DEVICE = 1e12
 @dataclass(frozen=True)
 class Specimen:
     name: str
-    model_type: str
     sizes: dict[str, int]
     vocabulary: int
     longest_row: int
@@ -41,7 +40,8 @@ class Specimen:
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        return AutoConfig.for_model(self.model_type, vocab_size=self.vocabulary, eos_token_id=0, **self.sizes)
+        # Always a Llama: for some model types, such as Qwen2, transformers puts their own tokenizer in place of ours.
+        return AutoConfig.for_model("llama", vocab_size=self.vocabulary, eos_token_id=0, **self.sizes)
 
     def save(self, folder: Path) -> None:
         from transformers import AutoModelForCausalLM
@@ -68,8 +68,8 @@ def sizes(layers: int, hidden: int, mlp: int, heads: int, key_heads: int, *, tie
     return dict(zip(names, (layers, hidden, mlp, heads, key_heads), strict=True), tie_word_embeddings=tied)
 
 
-SMALL = Specimen("3 layers of SmolLM2-135M's shape", "llama", sizes(3, 576, 1536, 9, 3), 8192, 96)
-LARGE = Specimen("2 layers of Qwen2.5-1.5B's shape", "qwen2", sizes(2, 1536, 8960, 12, 2), 16384, 512)
+SMALL = Specimen("3 layers of SmolLM2-135M's shape", sizes(3, 576, 1536, 9, 3), 8192, 96)
+LARGE = Specimen("2 layers of Qwen2.5-1.5B's shape", sizes(2, 1536, 8960, 12, 2), 16384, 512)
 
 
 def specimen_for(device: str) -> Specimen:
