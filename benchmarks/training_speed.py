@@ -118,9 +118,21 @@ def workload(args: argparse.Namespace, rows: int) -> tuple[str, nbt.Data, int]:
     return str(model), nbt.load_data(shapes.conversations(shape, lengths)), longest
 
 
+def show_only(device: str) -> str:
+    """Hide the other cards from the sides, because trl's trainer would take them all. Gives the device's name there."""
+    if not device.startswith("cuda:"):
+        return device
+    mask = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    index = device.removeprefix("cuda:")
+    os.environ[mask] = os.environ[mask].split(",")[int(index)] if mask in os.environ else index
+    return "cuda:0"
+
+
 def main() -> None:
     began, args = time.monotonic(), arguments()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    if args.shape:  # On a GPU, transformers would fetch kernels from the Hub for trl's sides.
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
     model, data, longest = workload(args, args.steps * _ROWS_A_STEP)
     fields = {"device": args.device, "dtype": args.dtype, "quantization": args.quantization, "max_length": longest}
     recipe = nbt.Recipe(model, batch_size=_ROWS_A_STEP, max_steps=args.steps, shuffle=False, **fields)
@@ -136,11 +148,12 @@ def main() -> None:
         tokens * sum(layer.weights.quantizable for layer in anatomy.layers)
         + targets * anatomy.hidden * anatomy.vocabulary
     )
-    rate = matmul_rate(plan.device, plan.dtype)
+    rate, device = matmul_rate(plan.device, plan.dtype), show_only(plan.device)
 
     with tempfile.TemporaryDirectory() as scratch:
-        recipe.replace(device=plan.device, dtype=plan.dtype).save(Path(scratch, "recipe.toml"))
-        Path(scratch, "job.json").write_text(json.dumps({"recipe": plan.to_dict(), "rows": labelled(rows)}))
+        recipe.replace(device=device, dtype=plan.dtype).save(Path(scratch, "recipe.toml"))
+        job = {"recipe": plan.to_dict() | {"device": device}, "rows": labelled(rows)}
+        Path(scratch, "job.json").write_text(json.dumps(job))
         data.save(Path(scratch, "rows.jsonl"))
         commands = {side: command(side, Path(scratch)) for side in args.sides}
         results, failures = race(

@@ -131,13 +131,14 @@ class _Cache:
         return positions
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if len(query) == 1 and query.is_cpu and not scoring.softcap and scoring.sinks is None:
+        is_plain = not scoring.softcap and scoring.sinks is None
+        if len(query) == 1 and query.is_cpu and is_plain and layer in self._layers:
             return self._attend_alone(layer, query, key, value, scoring)
         keys, values = self._store(layer, self._step, key, value)[:, :, :, : self._longest]
         grouped = query.reshape(*keys.shape[:2], -1, keys.shape[-1]).to(keys.dtype)
         visible = self._visible(query.device, scoring.window)
         sdpa_may_be_unsafe = self._options.attention == "matmul" and not query.is_cpu
-        if scoring.softcap or scoring.sinks is not None or sdpa_may_be_unsafe:
+        if not is_plain or sdpa_may_be_unsafe:
             scores = (grouped.float() @ keys.float().mT).mul_(scoring.scale)
             scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap) if scoring.softcap else scores
             scores.masked_fill_(~visible, -torch.inf)
