@@ -65,7 +65,8 @@ def _wishes(recipe: Recipe, estimator: Estimator, setup: Setup, cpu: Cpu) -> Ite
         yield from (({}, {"lanes": count}) for count in range(2, lanes + 1))
         yield {"micro_batch_tokens": max(setup.micro_batch_tokens, _LANE_TOKENS)}, {}
     is_multiplied_as_stored = setup.quantization == "none" and setup.dtype != "fp16" and not options.widen
-    if setup.on_cpu and is_multiplied_as_stored and not setup.guards_fp16 and cpu.arch.lower() in ("x86_64", "amd64"):
+    # With AVX2 alone, oneDNN multiplies a tenth slower than torch's BLAS, prepacked or not.
+    if setup.on_cpu and is_multiplied_as_stored and not setup.guards_fp16 and "avx512f" in cpu.features:
         yield {"compiles_kernels": True}, {"prepacked_weights": True}
     if options.fused_layers and not setup.on_cpu:  # A CPU computes them again as fast as it fetches them.
         yield {}, {"whole_mlp": True}

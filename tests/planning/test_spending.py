@@ -1,5 +1,7 @@
 """What a plan does with the memory that is left once the run fits."""
 
+import dataclasses
+
 import pytest
 
 import nbtoolkit as nbt
@@ -31,6 +33,15 @@ def test_checkpointing_that_was_asked_for_covers_every_layer(plan_7b):
 def test_a_gpu_with_room_keeps_the_mlps_activations_and_says_so(plan_7b):
     plan = plan_7b(max_length=256)
     assert plan.blueprint.spare == Spare(whole_mlp=True) and "MLP's activations" in plan.reasons["fast"]
+
+
+@pytest.mark.parametrize(("features", "prepacks"), [(("avx2",), False), (("avx2", "avx512f"), True)])
+def test_a_cpu_with_room_runs_lanes_and_prepacks_only_with_avx512(plan_7b, features, prepacks):
+    machine = nbt.Machine.load("binder")
+    cpu = dataclasses.replace(machine.cpu, cores=16, total_bytes=2**40, free_bytes=2**40, features=features)
+    plan = plan_7b(dataclasses.replace(machine, cpu=cpu), max_length=512)
+    assert plan.blueprint.spare == Spare(lanes=4, prepacked_weights=prepacks)
+    assert ("processor's layout" in plan.reasons["fast"]) == prepacks
 
 
 @pytest.mark.parametrize("fields", [{"fast": False}, {"memory_limit": "4GiB"}, {"memory_limit": "1GiB"}])
