@@ -73,7 +73,8 @@ def test_a_model_split_over_two_cards_trains_answers_and_exports(
     fields = {"dtype": "auto", "quantization": quantization, "fast": fast, "max_steps": 3, "offload": False}
     fields |= {"gradient_checkpointing": False, "micro_batch_tokens": 128, "max_length": 128}
     whole, expected = trained(folder, device=device, output_dir="whole", **fields)
-    limit = int(0.9 * whole.plan.memory.required_bytes)
+    without_spare = nbt.plan(whole.plan.recipe.replace(memory_limit="1KiB"), colours())
+    limit = int(0.9 * without_spare.memory.required_bytes)
     plan = nbt.plan(whole.plan.recipe.replace(device="cuda", memory_limit=limit, output_dir="split"), colours())
     model, events = nbt.load(plan, progress=None), Events()
     run = nbt.train(model, colours(), progress=None)

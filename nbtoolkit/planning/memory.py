@@ -48,7 +48,7 @@ class Memory:
     activation_bytes: int
     loss_bytes: int
     runtime_bytes: int
-    """On a CPU: Python, the libraries, compiled kernels and the heap's waste."""
+    """On a CPU: Python, the libraries, compiled kernels, prepacked matrices and the heap's waste."""
     headroom_bytes: int
     """On a GPU: what the allocator and the driver hold on top of `peak_bytes`."""
     loading_bytes: int
@@ -213,7 +213,8 @@ class Estimator:
         headroom = 0 if setup.on_cpu else _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
         loading = weights + anatomy.largest_tensor * 2 + setup.on_cpu * setup.process_bytes
         matrices = sum(size * count for size, count in self._matrices.items()) * len(kept) / len(anatomy.layers)
-        weights += matrices * (spare.prepacked_weights * 2 * setup.size + spare.unpacked_scales * 4 / 64)
+        runtime += spare.prepacked_weights * matrices * 2 * setup.size
+        activations += spare.unpacked_scales * matrices * 4 / 64
         parts = weights, adapter, activations, loss, runtime, headroom, loading, host
         return Memory(*map(int, parts), available_bytes=available)  # type: ignore[misc]
 

@@ -115,7 +115,7 @@ def test_other_stored_forms_are_unpacked_and_may_be_quantized_again(tiny_model, 
         0.2 - 0.19 * (family == "gpt_oss"),
     )
     model, run = trained(base, device=device, quantization="nf4", max_steps=2)
-    assert model.weights_bytes < 0.8 * plain.weights_bytes + model.plan.memory.adapter_bytes / 4
+    assert model.weights_bytes < 0.8 * plain.weights_bytes + model.plan.memory.adapter_bytes / 5
     assert_exports(run, logits(model), 0.01)
 
 
@@ -127,7 +127,8 @@ def test_experts_take_an_adapter(tiny_model, device, family, quantization):
     fields = {"device": device, "quantization": quantization, "lora_targets": WITH_EXPERTS, "lora_rank": 2}
     model = with_random_adapter(tiny_model(family), **fields)
     adapter = sum(weight.nbytes for weight in model.module.parameters() if weight.requires_grad)
-    assert model.plan.memory.adapter_bytes == 4 * adapter
+    # Itself, its gradient, the optimiser's two moments, and the copy that the fused layers multiply by.
+    assert model.plan.memory.adapter_bytes == 5 * adapter
     assert model.plan.memory.weights_bytes == pytest.approx(model.weights_bytes - adapter, rel=0.02)
     for checkpointing in (False, True):
         assert_close(ours(model, random_rows(), checkpointing=checkpointing), stock(model, random_rows()), 1e-3)
@@ -199,12 +200,12 @@ def test_tables_stay_in_ram_and_offloaded_layers_are_quantized_on_the_card(
 
     fields = {"device": device, "dtype": "auto", "quantization": "nf4", "max_steps": 2}
     whole, expected = trained(tiny_model(family), output_dir="whole", **fields)
-    places, quantize, place = set(), bitsandbytes.functional.quantize_4bit, fitting._place
+    places, quantize, place = set(), bitsandbytes.functional.quantize_4bit, fitting.place
 
     def only_without_tables(estimator, setup, *rest):
         return dataclasses.replace(place(estimator, setup, *rest), shortfall=int(not setup.host_tables))
 
-    monkeypatch.setattr(fitting, "_place", only_without_tables)
+    monkeypatch.setattr(fitting, "place", only_without_tables)
     monkeypatch.setattr(
         bitsandbytes.functional, "quantize_4bit", lambda x, **k: places.add(str(x.device)) or quantize(x, **k)
     )
