@@ -154,6 +154,7 @@ def _adapter(name: str, value: object) -> str:
 
 _auto_positive = or_blank("auto", number("a number above 0, or 'auto'", lambda value: value > 0))
 _share = number("at least 0 and below 1", lambda value: 0 <= value < 1)
+_auto_share = or_blank("auto", number("a share of at least 0 and below 1, or 'auto'", lambda value: 0 <= value < 1))
 _warmup = number(
     "a share below 1, or a whole number of steps", lambda value: value >= 0 and (value < 1 or not value % 1)
 )
@@ -224,6 +225,9 @@ class Recipe:
     schedule: str = _later_field("linear", one_of("linear", "cosine", "constant"), "linear, cosine or constant")
     weight_decay: float = _later_field(0, not_negative, "AdamW's, on the adapter's two matrices")
     max_grad_norm: float = _later_field(1, not_negative, "where the gradient's norm is clipped; 0 does not clip")
+    replay: float | Auto = _later_field(
+        0, _auto_share, "the share of rows that are general prompts with the model's own answers, against forgetting"
+    )
     lora_rank: int = _field(16, count, "the adapter's width", label="LoRA rank", fingerprint="always")
     lora_alpha: float = _field(32, positive, "its scale times its rank", label="LoRA alpha", fingerprint="always")
     lora_dropout: float = _field(0, _share, "the share of its inputs dropped in training", fingerprint="always")
