@@ -13,15 +13,24 @@ import torch
 from nbtoolkit.self_check import RandomModel, sizes
 
 SHAPES = {
+    "135M": RandomModel("SmolLM2-135M's shape", sizes(30, 576, 1536, 9, 3, tied=True), 49152, 1024),
     "1.5B": RandomModel("Qwen2.5-1.5B's shape", sizes(28, 1536, 8960, 12, 2, tied=True), 151936, 1024),
     "8B": RandomModel("Llama 3.1 8B's shape", sizes(32, 4096, 14336, 32, 8), 128256, 1024),
 }
+_BUILD = Path(__file__).parents[1] / "build"
 _TEMPLATE_TOKENS = 4
 _FIRST_WORD = 10
 
 
 def with_layers(shape: RandomModel, layers: int) -> RandomModel:
     return dataclasses.replace(shape, sizes=shape.sizes | {"num_hidden_layers": layers})
+
+
+def built(name: str, device: str, layers: int | None = None) -> Path:
+    """The folder of a shape's weights. It stays in build/, for the next piece of a benchmark."""
+    shape = SHAPES[name]
+    layers = layers or shape.sizes["num_hidden_layers"]
+    return write_model(with_layers(shape, layers), _BUILD / f"shape-{name}-{layers}", device)
 
 
 def write_model(shape: RandomModel, folder: Path, device: str = "cpu") -> Path:

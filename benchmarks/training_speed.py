@@ -107,15 +107,14 @@ def arguments() -> argparse.Namespace:
 
 
 def workload(args: argparse.Namespace, rows: int) -> tuple[str, nbt.Data, int]:
-    """The model, the data and the longest row. A shape's weights stay in build/ for the next piece."""
+    """The model, the data and the longest row."""
     if not args.shape:
         data = nbt.load_data(args.data or nbt.sample_path("tickets_train")).shuffle(seed=0)[:rows]
         return args.model or EXAMPLE, data, args.max_length or LONGEST_ROW
     shape = shapes.SHAPES[args.shape]
-    layers, longest = args.layers or shape.sizes["num_hidden_layers"], args.max_length or shape.longest_row
-    folder = _ROOT / "build" / f"shape-{args.shape}-{layers}"
+    longest = args.max_length or shape.longest_row
     lengths = np.random.default_rng(0).integers(max(8, longest // 8), longest, rows)
-    model = shapes.write_model(shapes.with_layers(shape, layers), folder, args.device)
+    model = shapes.built(args.shape, args.device, args.layers)
     return str(model), nbt.load_data(shapes.conversations(shape, lengths)), longest
 
 

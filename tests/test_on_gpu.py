@@ -70,7 +70,7 @@ def test_a_model_split_over_two_cards_trains_answers_and_exports(
 ):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two cards")
-    monkeypatch.setattr(memory, "_DRIVER_BYTES", 0)  # Beside it, a tiny model's layers would not count.
+    monkeypatch.setattr(memory, "DRIVER_BYTES", 0)  # Beside it, a tiny model's layers would not count.
     folder = tiny_model(family, num_hidden_layers=6, **{"layer_types": None} if family == "qwen3_5_moe" else {})
     fields = {"dtype": "auto", "quantization": quantization, "fast": fast, "max_steps": 3, "offload": False}
     fields |= {"gradient_checkpointing": False, "micro_batch_tokens": 128, "max_length": 128}

@@ -47,7 +47,7 @@ _DEQUANTIZED_WASTE = 0.55
 # A CPU compiles a kernel for each shape of product: this many if all rows have one length, else a full cache.
 _FEWEST_KERNELS = 96
 # The GPU's kernels and library workspaces, which load at first use.
-_DRIVER_BYTES = 512 * MIB
+DRIVER_BYTES = 512 * MIB
 # Offloaded layers travel through this many pinned buffers, each of the largest layer's size.
 _STAGING_BUFFERS = 2
 
@@ -208,7 +208,7 @@ class Estimator:
             loading += settings.process_bytes
             runtime = settings.process_bytes + self._heap_waste(short_lived, settings)
         else:
-            headroom = _DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
+            headroom = DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
         if settings.compiles_kernels:
             runtime += KERNEL_BYTES * (KEPT_KERNELS if self.work.rows_vary else _FEWEST_KERNELS)
 
