@@ -25,12 +25,12 @@ from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.hardware.quantization import quantization_config
 from nbtoolkit.model import loaded_models, offloading, precision, replanning, tokens, verification
 from nbtoolkit.model.handle import Model
+from nbtoolkit.model.packed_experts import quantize_experts
 from nbtoolkit.model.quantization import (
     cast_prequantized,
     detach_from_files,
     forbid_repacking,
     prequantized_config,
-    quantize_experts,
     quantize_linear,
 )
 from nbtoolkit.planning import Plan

@@ -58,9 +58,11 @@ def _read_as_fp32(experts: ExpertsModule, name: str) -> None:
         setattr(experts, name, nn.Parameter(torch.empty(0)))
         parametrize.register_parametrization(experts, name, nn.Identity())
         experts.parametrizations[name].original = stored
-    experts.parametrizations[name].append(_CastToFp32())
+    experts.parametrizations[name].append(CastToFp32())
 
 
-class _CastToFp32(nn.Module):
+class CastToFp32(nn.Module):
+    """The last parametrization of guarded experts."""
+
     def forward(self, weight: Tensor) -> Tensor:
         return weight.float()

@@ -2,19 +2,15 @@
 
 transformers quantizes while it loads, as the BitsAndBytesConfig of hardware/quantization.py tells it. So `quantize`
 frees a model's weights and has them loaded again. The rest of this file covers what that config leaves undone: files
-that are quantized already, single layers, and the experts of a mixture, which are no linear layers.
+that are quantized already, and single layers. packed_experts.py has the experts of a mixture.
 """
 
 from __future__ import annotations
 
-import contextlib
-import types
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from nbtoolkit.common.errors import ToolkitError, not_one_of
 from nbtoolkit.common.messages import in_code
@@ -27,8 +23,6 @@ from nbtoolkit.pretrained import hub
 if TYPE_CHECKING:
     from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
     from transformers import PretrainedConfig, PreTrainedModel
-
-    from nbtoolkit.model.precision import ExpertsModule
 
 
 def quantize(model: Model, quantization: str | None, progress: Listener) -> Model:
@@ -107,43 +101,3 @@ def quantize_linear(
         weight = weight.T
     parameter = type(empty)(weight, requires_grad=False, **vars(empty))
     return parameter.to(device)  # It quantizes itself when it is sent to a device.
-
-
-def quantize_experts(experts: ExpertsModule, name: str, weight: Tensor, quantization: str, device: str) -> None:
-    """Make a (experts, rows, columns) `weight` the 4-bit parameter `name`. Reading that attribute dequantizes it.
-
-    It is quantized where it is, and then kept on `device`.
-    """
-    from bitsandbytes.functional import quantize_4bit
-    from bitsandbytes.nn.parametrize import replace_parameter_4bit_prequantized
-
-    packed, state = quantize_4bit(weight, compress_statistics=True, quant_type=quantization)
-    setattr(experts, name, nn.Parameter(torch.empty(0)))
-    with _new_forward_hooks_removed(experts):
-        replace_parameter_4bit_prequantized(experts, name, state.as_dict(packed=True), torch.device(device))
-    experts.parametrizations[name].original = nn.Parameter(packed.to(device), requires_grad=False)
-    type(experts).forward = _forward_dequantized  # torch gives each parametrized module a class of its own.
-    if "_old_forward" in vars(experts):  # On a split model, accelerate's forward moves the input and then calls this.
-        experts._old_forward = types.MethodType(_forward_dequantized, experts)
-
-
-@contextlib.contextmanager
-def _new_forward_hooks_removed(module: nn.Module) -> Iterator[None]:
-    """Remove the forward hooks that are added in this block.
-
-    bitsandbytes' hooks switch torch's process-wide cache of parametrizations on before a call and off after it. An
-    interrupt skips the second, and in 0.49 so does a checkpoint that stops early. All experts then stay dequantized.
-    """
-    before = {*module._forward_pre_hooks, *module._forward_hooks}
-    yield
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in hooks.keys() - before:
-            del hooks[key]
-
-
-def _forward_dequantized(experts: ExpertsModule, /, *args: object, **kwargs: object) -> Tensor:
-    """Run the stock forward on a temporary copy of the module, whose weights are dequantized once for this call."""
-    stand_in: nn.Module = object.__new__(parametrize.type_before_parametrizations(experts))
-    vars(stand_in).update(vars(experts))
-    vars(stand_in).update({name: getattr(experts, name) for name in experts.parametrizations})
-    return type(stand_in).forward(stand_in, *args, **kwargs)

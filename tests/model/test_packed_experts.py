@@ -7,6 +7,7 @@ import bitsandbytes
 import pytest
 import torch
 
+from tests.devices import DEVICES
 from tests.pipeline import interrupt, with_random_adapter
 from tests.step.reference import assert_close, ours, random_rows, stock
 
@@ -69,3 +70,29 @@ def test_a_loop_over_the_experts_unpacks_each_stack_once(tiny_model, unpacked):
     with torch.no_grad():
         model.module(torch.arange(3, 40)[None])
     assert len(unpacked) == 2 * len(experts_of(model))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_moe", "fp32"), ("gpt_oss", "fp32"), ("gpt_oss", "fp16")])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.sample(3)
+def test_decoding_unpacks_only_the_chosen_experts(tiny_model, monkeypatch, device, family, dtype, implementation):
+    model = with_random_adapter(tiny_model(family), device=device, dtype=dtype, quantization="nf4")
+    model.module.config._experts_implementation = implementation
+    experts = experts_of(model)[0]
+    for bias in experts.parameters(recurse=False):
+        bias.data.normal_()
+    hidden = torch.randn(2, 64).to(device)
+    routing = torch.tensor([[3, 1], [1, 3]], device=device), torch.rand(2, 2).to(device)
+    from_all = experts(hidden, *routing)  # With autograd on, all are unpacked.
+
+    real, counts = bitsandbytes.functional.dequantize_4bit, []
+
+    def dequantize(*args):
+        counts.append(args[1].shape[0])
+        return real(*args)
+
+    monkeypatch.setattr(bitsandbytes.functional, "dequantize_4bit", dequantize)
+    with torch.no_grad():
+        torch.testing.assert_close(experts(hidden, *routing), from_all)
+    assert counts == [2, 2]
