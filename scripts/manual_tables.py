@@ -30,8 +30,8 @@ def family_table() -> str:
         if family.wraps_text:
             return ("as its language model", "likewise", "likewise", "likewise")
         fp16 = "guarded" if family.guards_fp16 else "no" if family.overflows_fp16 else "yes"
-        fast = ("yes" if has else "no" for has in (family.packing, family.fused_layers))
-        return *fast, fp16, f"`{family.gguf}`" if family.gguf else "no"
+        packing = "yes" if family.packing else "if all layers attend" if family.packs_if_all_attention else "no"
+        return packing, "yes" if family.fused_layers else "no", fp16, f"`{family.gguf}`" if family.gguf else "no"
 
     alike: dict[tuple[str, ...], dict[str, None]] = {}
     for name, family in FAMILIES.items():

@@ -21,6 +21,8 @@ class Family:
 
     packing: bool = False
     """Rows may lie end to end and share a prefix. On recurrent, convolutional and ALiBi models that mixes them up."""
+    packs_if_all_attention: bool = False
+    """The family is a hybrid, but some of its models have attention in every layer. `family_in` lets those pack."""
     blockwise_head: bool = False
     """The logits are known to be the last hidden states times the output embeddings, with at most this divisor and cap.
 
@@ -86,7 +88,7 @@ _RECORDS = {
     "qwen3_next": replace(_HYBRID, norm="1 + weight"),
     "llama4 llama4_text lfm2": _HYBRID,
     "granite": replace(_LIKE_LLAMA, logit_divisor="logits_scaling", gguf="granite", gguf_interleaves=True),
-    "granitemoehybrid": replace(_HYBRID, logit_divisor="logits_scaling"),
+    "granitemoehybrid": replace(_HYBRID, logit_divisor="logits_scaling", packs_if_all_attention=True),
     "gemma2": replace(_LIKE_GEMMA, logit_cap=_CAP_FIELD),
     "gemma3": replace(_LIKE_GEMMA, overflows_fp16=True, gguf="gemma3"),  # Its multimodal class applies no cap.
     "gemma3_text": replace(_LIKE_GEMMA, logit_cap=_CAP_FIELD, overflows_fp16=True, gguf="gemma3"),
@@ -126,7 +128,14 @@ FAMILIES = _by_model_type(_RECORDS)
 
 def family_in(config: PretrainedConfig) -> Family:
     """The record that applies to a model's config."""
-    return family_of(type_of(config))
+    family = family_of(type_of(config))
+    if family.packs_if_all_attention and _is_all_attention(config.get_text_config()):
+        return replace(family, packing=True)
+    return family
+
+
+def _is_all_attention(text_config: PretrainedConfig) -> bool:
+    return set(text_config.layers_block_type) <= {"attention", "full_attention"}
 
 
 def family_of(model_type: str | None) -> Family:

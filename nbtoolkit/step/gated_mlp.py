@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from nbtoolkit.pretrained.modules import AutogradContext, DynamicModule
@@ -20,6 +20,10 @@ from nbtoolkit.step.linears import FusedLinears
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
+
+# What the families call the layer that computes `gate` and `up` at once, and the last layer.
+_JOINED_NAMES = ("gate_up_proj", "input_linear")
+_DOWN_NAMES = ("down_proj", "output_linear")
 
 GateBackward = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Turns the gradient of the product into those of `gate` and `up`."""
@@ -104,29 +108,39 @@ GATES = {
 """By the activation's name in a config."""
 
 
+def down_projection(mlp: nn.Module) -> DynamicModule | None:
+    """A gated MLP's last linear layer. None if the module is no gated MLP."""
+    return _child(mlp, _DOWN_NAMES)
+
+
+def _child(module: nn.Module, names: tuple[str, ...]) -> DynamicModule | None:
+    return next((child for name, child in module.named_children() if name in names), None)
+
+
 def gated_forward(
     mlp: DynamicModule, down: FusedLinears, config: PretrainedConfig, *, liger: bool
 ) -> Callable[[Tensor], Tensor] | None:
     """A forward for `mlp`, from (..., hidden size) to the same. None if its activation is not in `GATES`.
 
-    `down` stands for its `down_proj`.
+    `down` stands for its `down_projection`.
     """
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     if activation not in GATES:
         return None
     kernel: Gate = LigerGate() if liger and activation == "silu" else GATES[activation]
-    has_joined_projection = hasattr(mlp, "gate_up_proj")
+    joined_layer = _child(mlp, _JOINED_NAMES)
+    down_layer: DynamicModule = down_projection(mlp)
 
     def forward(x: Tensor) -> Tensor:
-        if has_joined_projection:
-            gate, up = mlp.gate_up_proj(x).chunk(2, -1)
+        if joined_layer:
+            gate, up = joined_layer(x).chunk(2, -1)
         else:
             gate = mlp.gate_proj(x)
             up = mlp.up_proj(x)
         if not torch.is_grad_enabled():
-            return mlp.down_proj(kernel.product(gate, up))
+            return down_layer(kernel.product(gate, up))
         if down.speed_ups().keep_mlp_activations:
-            return mlp.down_proj(kernel.with_autograd(gate, up))
+            return down_layer(kernel.with_autograd(gate, up))
 
         # What `down` needs for its backward pass. The list is filled when the output is computed, and is held by
         # reference, so it survives where a checkpoint's second pass stops before that.

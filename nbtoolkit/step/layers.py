@@ -27,7 +27,7 @@ from nbtoolkit.data import Row
 from nbtoolkit.pretrained.families import family_in
 from nbtoolkit.pretrained.modules import AutogradContext, DynamicModule, aligned, is_one_cpu_token, no_autocast, swapped
 from nbtoolkit.step.batches import DeviceArrays, fed_tokens, longest_of_runs
-from nbtoolkit.step.gated_mlp import gated_forward
+from nbtoolkit.step.gated_mlp import down_projection, gated_forward
 from nbtoolkit.step.linears import FusedLinears
 from nbtoolkit.step.options import StepOptions
 
@@ -71,8 +71,8 @@ def fast_forwards(
             yield child, norm_forward(child, adds_one=norm_kind == "1 + weight", fused=options.torch_norm)
         elif not hasattr(child, "base_layer"):  # A peft layer that cannot be fused stays stock, with all inside it.
             if options.fused_layers:
-                has_down = "down_proj" in dict(child.named_children())
-                down = fused([child.down_proj]) if has_down else None
+                down_layer = down_projection(child)
+                down = fused([down_layer]) if down_layer else None
                 if down:
                     block_forward = gated_forward(child, down, config.get_text_config(), liger=options.liger)
                 else:

@@ -140,12 +140,14 @@ class Stepper:
 
         It works outside `installed`, and inside, where the model would otherwise expect packed rows.
         """
-        if self._stock_attention:
-            with attention_named(self.backbone, self._stock_attention):
-                yield
-        else:
-            with exact_angles(self.module):
-                yield
+        with contextlib.ExitStack() as stack:
+            if self._stock_attention:
+                stack.enter_context(attention_named(self.backbone, self._stock_attention))
+            else:
+                stack.enter_context(exact_angles(self.module))
+            head = causal_model(self.module).get_output_embeddings()
+            stack.enter_context(head.register_forward_pre_hook(_contiguous))
+            yield
 
     def fixed_adapters(self) -> contextlib.AbstractContextManager[None]:
         """Cast the LoRA matrices only once for the block. They must not change in it."""
@@ -359,7 +361,7 @@ class Stepper:
             layers.append(_LayerForwards(module, from_end, module.forward, parts))
         if self.options.attention:
             last = layers[-1]
-            mlp = last.module.mlp
+            mlp = last.module.mlp if hasattr(last.module, "mlp") else last.module.shared_mlp
             mlp_forward = last.parts.get(mlp, mlp.forward)
             last.forward, last.parts[mlp] = last_layer_forwards(last.forward, mlp_forward, self.options.align)
         return layers
@@ -430,6 +432,11 @@ def _with_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
         for module, forward in forwards.items():
             stack.enter_context(swapped(module, "forward", forward))
         yield
+
+
+def _contiguous(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Copy the last positions of a batch together. For a strided slice, a CPU copies the whole head for each row."""
+    return tuple(tensor.contiguous() for tensor in inputs)
 
 
 def _scored_indices(batch: MicroBatch) -> DeviceArrays:

@@ -60,6 +60,16 @@ def test_every_variant_matches_stock_in_fp32(tiny_model, monkeypatch, family, qu
     assert_stock(model)
 
 
+@pytest.mark.parametrize(("experts", "positions"), [(0, "rope"), (4, "nope")])
+def test_a_hybrid_family_packs_where_all_layers_attend(tiny_model, experts, positions):
+    sizes = {"layer_types": ["attention"] * 2, "num_local_experts": experts, "position_embedding_type": positions}
+    model = with_random_adapter(tiny_model("granitemoehybrid", **sizes))
+    assert model.plan.blueprint.options.shared_prefix
+    expected = stock(model, ROWS)
+    for variant in ({}, {"checkpointing": True}, {"speed_ups": SpeedUps(keep_mlp_activations=True)}):
+        assert_close(ours(model, ROWS, **variant), expected, 1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "granite", "gemma2", "phi3", "gpt2", "ministral3"])
 @pytest.mark.sample(5)
