@@ -1,4 +1,4 @@
-"""The pipeline: load_data, plan, load, quantize, train, generate, evaluate and export.
+"""The pipeline: load_data, plan, load, quantize, train, generate, classify, evaluate and export.
 
 Each function checks its arguments, picks where progress is shown, and calls the package that does the work. It imports
 that package when it is called, so that naming a function loads no torch.
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from nbtoolkit.evaluation.scores import Evaluation
     from nbtoolkit.hardware import Machine
     from nbtoolkit.model.handle import Model
+    from nbtoolkit.model.labels import Label
     from nbtoolkit.planning import Plan
     from nbtoolkit.planning.tables import FitTable
     from nbtoolkit.runs.run import Run
@@ -343,6 +344,34 @@ def generate(
             adapter=adapter,
             stream=stream,
             tools=tools,
+        )
+
+
+@_clearing_frames
+def classify(
+    model: Model,
+    prompts: object,
+    labels: Iterable[object] | None = None,
+    *,
+    adapter: bool = True,
+    max_new_tokens: int = 1024,
+    progress: ProgressOption = "auto",
+) -> Label | list[Label]:
+    """Give a prompt the likeliest of the labels. It is a string, with `.confidence` and `.probabilities`.
+
+    prompts: one prompt for one label, or several for a list, in any form that `generate` takes. An empty cell of a
+        DataFrame or of its column gets an empty string.
+    labels: the possible answers. The default is those that the model was trained on.
+    adapter: False asks the base model.
+    max_new_tokens: where the reasoning is cut, if the model reasons before it answers.
+
+    >>> nbt.classify(model, "My card has not arrived", ["card_arrival", "lost_card"]).confidence
+    """
+    from nbtoolkit.model import generation
+
+    with listening(progress) as listener:
+        return generation.classify(
+            _model(model), prompts, labels, listener, adapter=adapter, max_new_tokens=max_new_tokens
         )
 
 

@@ -17,12 +17,15 @@ from nbtoolkit.data.chat.template import Tools, wrapped
 from nbtoolkit.data.columns import SYSTEMS, TOOLS, find_column, normalize_name
 from nbtoolkit.data.messages import ChatMessage, is_conversation, is_message, parse_conversation, parse_structure
 from nbtoolkit.data.prompt_template import PromptTemplate
-from nbtoolkit.data.records import BadRecord
+from nbtoolkit.data.records import BadRecord, as_text, is_filled
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.model.handle import Model
 
 _PROMPT_FORMS = 'a string, a conversation such as [{"role": "user", "content": "Hi"}], or a list of either'
 _TOOL_FORMS = 'a list of JSON schemas such as {"name": "tide", "parameters": {...}}, or of documented functions'
+
+NO_PROMPT = object()
+"""Stands for a table's row whose cells for the prompt are empty."""
 
 
 class EncodedPrompt(NamedTuple):
@@ -48,14 +51,21 @@ def list_prompts(model: Model, given: object, progress: Listener) -> tuple[list[
     return prompts, is_single
 
 
-def encode_prompt(model: Model, prompt: object, tools: Tools) -> EncodedPrompt:
-    """Tokenise one prompt by the model's chat template. Plain text, as {"text": ...}, is left to be continued."""
+def encode_prompt(model: Model, prompt: object, tools: Tools, *, continues_text: bool = True) -> EncodedPrompt:
+    """Tokenise one prompt by the model's chat template. `NO_PROMPT` has no tokens.
+
+    Plain text, as {"text": ...}, is left to be continued, or else taken for a user's message.
+    """
+    if prompt is NO_PROMPT:
+        return EncodedPrompt([])
     try:
         json.dumps(prompt, ensure_ascii=False, skipkeys=True, default=str).encode()
     except UnicodeEncodeError:
         raise ToolkitError(f"The prompt {prompt!r:.80} is not valid Unicode. Read its source as UTF-8.") from None
 
     if isinstance(prompt, Mapping) and isinstance(prompt.get("text"), str) and not is_message(prompt):
+        if not continues_text:
+            return encode_prompt(model, model.trained.user_message(prompt["text"]), tools)
         tokens = model.chat_format.encode_text(prompt["text"])
         if not tokens:
             raise ToolkitError("A prompt's text is empty, so there is nothing to continue. Give at least one word.")
@@ -121,9 +131,11 @@ def _as_list(given: object, template: PromptTemplate | None) -> tuple[list[objec
     """The prompts, and whether the caller gave just one."""
     if hasattr(given, "to_dict"):
         if hasattr(given, "iterrows"):  # Iterating over a DataFrame would give the names of its columns.
-            return given.to_dict("records"), False
+            return [_row_or_no_prompt(row, template) for row in given.to_dict("records")], False
         if template and hasattr(given, "iloc") and not template.missing_in(given.to_dict()):  # One of its rows.
-            return [given.to_dict()], True
+            return [_row_or_no_prompt(given.to_dict(), template)], True
+        if hasattr(given, "iloc"):  # One of its columns.
+            given = [_cell_as_prompt(cell) for cell in given]
     if isinstance(given, str | Mapping):
         return [given], True
     if not isinstance(given, Iterable) or isinstance(given, bytes):
@@ -132,6 +144,24 @@ def _as_list(given: object, template: PromptTemplate | None) -> tuple[list[objec
     if items and all(_is_meant_as_message(item, template) for item in items):
         return [items], True
     return items, False
+
+
+def _row_or_no_prompt(row: dict[object, object], template: PromptTemplate | None) -> object:
+    """A DataFrame's row, unless all the cells that its prompt is made of are empty."""
+    cells = {str(name): cell for name, cell in row.items()}
+    if template and not template.missing_in(cells):
+        used = [find_column(column, list(cells)) for column in template.columns + template.context]
+        cells = {name: cells[name] for name in used if name}
+    return row if any(map(is_filled, cells.values())) else NO_PROMPT
+
+
+def _cell_as_prompt(cell: object) -> object:
+    """A cell of a DataFrame's column. A number is its text, as it was in training."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if not is_filled(cell):
+        return NO_PROMPT
+    return cell if isinstance(cell, Mapping | list | tuple | bytes) else as_text(cell)
 
 
 def _is_meant_as_message(item: object, template: PromptTemplate | None) -> bool:

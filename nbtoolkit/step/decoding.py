@@ -91,11 +91,7 @@ class Sampler:
     def __call__(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> Tensor:
         """Choose (rows,) tokens from (rows, vocabulary) logits. `places` has each row's two arguments of `draw`."""
         highest, likeliest = logits.max(-1)
-        if not highest.isfinite().all():
-            raise ToolkitError(
-                "The model's output is not finite. If it runs in fp16 it overflows that dtype: use bf16 or fp32. "
-                "Otherwise its weights or its adapter are damaged."
-            )
+        require_finite(highest)
         if not self.temperature:
             return likeliest
         if self._generator is None and self.seed is not None:
@@ -125,6 +121,20 @@ class Sampler:
         return probabilities
 
 
+def require_finite(values: Tensor) -> None:
+    """Refuse what a model has put out if any of it is infinite or not a number."""
+    if not values.isfinite().all():
+        raise ToolkitError(
+            "The model's output is not finite. If it runs in fp16 it overflows that dtype: use bf16 or fp32. "
+            "Otherwise its weights or its adapter are damaged."
+        )
+
+
+def prompt_row(prompt: Sequence[int]) -> Row:
+    """A prompt as a training row whose one target follows its last token, so that it can be packed."""
+    return Row(np.array([*prompt, 0]), np.arange(len(prompt) + 1) == len(prompt))
+
+
 def _prefill(stepper: Stepper, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, _KeyValueCache]:
     """Run the prompts, and return their last hidden states as (prompts, hidden size) and the filled cache.
 
@@ -133,8 +143,7 @@ def _prefill(stepper: Stepper, prompts: Sequence[Sequence[int]]) -> tuple[Tensor
     distinct: dict[tuple[int, ...], int] = {}
     row_of_prompt = np.array([distinct.setdefault(tuple(prompt), len(distinct)) for prompt in prompts])
     cache = _KeyValueCache(np.array([len(prompt) for prompt in distinct]), stepper.options)
-    # A prompt is packed like a training row whose one target follows its last token.
-    rows = [Row(np.array([*prompt, 0]), np.arange(len(prompt) + 1) == len(prompt)) for prompt in distinct]
+    rows = [prompt_row(prompt) for prompt in distinct]
 
     states = []
     computed_rows = []
@@ -234,12 +243,7 @@ class _KeyValueCache:
         keys, values = self._store(layer, self._new_places, key, value)[:, :, :, : self._longest]
         grouped = _by_key_head(query, keys).to(keys.dtype)
         visible = self._visible(query.device, scoring.window)
-        # A GPU attends by matmuls only if its SDPA is missing, or has failed a trial or the check before training.
-        sdpa_may_be_unsafe = self._options.attention == "matmul" and not query.is_cpu
-        if is_plain and not sdpa_may_be_unsafe:
-            output = functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scoring.scale)
-        else:
-            output = _attend_by_matmuls(grouped, keys, values, visible, scoring)
+        output = attend_to_visible(grouped, keys, values, visible, scoring, self._options)
         return output.reshape(query.shape).to(query.dtype)
 
     def _attend_one_cpu_row(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -287,8 +291,17 @@ def _by_key_head(query: Tensor, keys: Tensor) -> Tensor:
     return query.reshape(*keys.shape[:2], -1, keys.shape[-1])
 
 
-def _attend_by_matmuls(grouped: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
-    """What SDPA computes from these arguments, in fp32, with a softcap and sinks."""
+def attend_to_visible(
+    grouped: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scoring: Scoring, options: StepOptions
+) -> Tensor:
+    """What SDPA computes from these arguments, also with a softcap and sinks.
+
+    `grouped` is (rows, key heads, queries, head size). Its queries are those of each head in turn that shares the key.
+    """
+    # A GPU attends by matmuls only if its SDPA is missing, or has failed a trial or the check before training.
+    sdpa_may_be_unsafe = options.attention == "matmul" and not grouped.is_cpu
+    if not (scoring.softcap or scoring.sinks is not None or sdpa_may_be_unsafe):
+        return functional.scaled_dot_product_attention(grouped, keys, values, visible, scale=scoring.scale)
     scores = (grouped.float() @ keys.float().mT).mul_(scoring.scale)
     if scoring.softcap:
         scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
@@ -296,5 +309,6 @@ def _attend_by_matmuls(grouped: Tensor, keys: Tensor, values: Tensor, visible: T
     if scoring.sinks is None:
         weights = scores.softmax(-1)
     else:
-        weights = softmax_with_sinks(scores, scoring.sinks.float().view(keys.shape[1], -1, 1))
+        sinks = scoring.sinks.float().view(keys.shape[1], -1, 1)
+        weights = softmax_with_sinks(scores, sinks.repeat_interleave(grouped.shape[2] // sinks.shape[1], 1))
     return weights @ values.float()

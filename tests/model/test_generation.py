@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import nbtoolkit as nbt
-from nbtoolkit.model import generation
+from nbtoolkit.model import answer_tokens
 from tests import tiny
 from tests.pipeline import SYSTEM, Events, assert_stock, colours, loaded, trained, with_random_adapter
 from tests.tiny import FAST_FAMILIES
@@ -79,7 +79,7 @@ def test_sampling_is_seeded_and_the_models_own_defaults_are_ignored(tiny_model):
 
 
 def test_out_of_memory_halves_the_batch(learned, monkeypatch):
-    expected, real, sizes = nbt.generate(learned, PROMPTS, max_new_tokens=6), generation.decode, []
+    expected, real, sizes = nbt.generate(learned, PROMPTS, max_new_tokens=6), answer_tokens.decode, []
 
     def decode(stepper, prompts, pick, take):
         sizes.append(len(prompts))
@@ -87,7 +87,7 @@ def test_out_of_memory_halves_the_batch(learned, monkeypatch):
         if len(prompts) > 1:
             raise torch.OutOfMemoryError("HIP out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr(generation, "decode", decode)
+    monkeypatch.setattr(answer_tokens, "decode", decode)
     events = Events()
     assert nbt.generate(learned, PROMPTS, max_new_tokens=6, progress=events) == expected
     assert sizes == [4, 2, 1, 1, 1, 1] and "Out of memory" in events.notes
