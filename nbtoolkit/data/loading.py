@@ -20,7 +20,7 @@ from nbtoolkit.data.columns import CELLS, PROMPTING, NeedsMedia, UnclearColumns,
 from nbtoolkit.data.layouts.converter import Converter
 from nbtoolkit.data.layouts.fields import Layout, LayoutOptions
 from nbtoolkit.data.prompt_template import PromptTemplate
-from nbtoolkit.data.readers.sources import open_source
+from nbtoolkit.data.readers.sources import SourcePart, open_source
 from nbtoolkit.data.records import (
     MAX_RECORD_CHARACTERS,
     TOO_LARGE,
@@ -89,11 +89,11 @@ def load_data(
     if isinstance(source, list | tuple) and source and isinstance(source[0], Data):
         raise ToolkitError(
             "This is several Data, as split returns. Take one, as in train, test = data.split(), or join their rows "
-            "with load_data([*first, *second])."
+            "with mix([first, second])."
         )
 
     loader = _SourceLoader(source, options, encoding, skips_broken=on_error == "skip")
-    rows, extras, source_cells = loader.read(progress)
+    rows, extras, source_cells, places = loader.read(progress)
     origin = loader.origin()
     if path := _local_path(source):
         arguments = {
@@ -109,7 +109,7 @@ def load_data(
         origin = replace(origin, read_with=json.dumps(arguments))
     for warning in origin.warnings():
         progress(Note(warning, "warning"))
-    return Data(rows, origin, extras, source_cells)
+    return Data(rows, origin, extras, source_cells, places)
 
 
 def load_for(source: object, *, needs_answers: bool, **options: Any) -> Data:
@@ -177,11 +177,12 @@ def _local_path(source: object) -> str | None:
 
 
 class _EncodedRow(NamedTuple):
-    """A row as `Data` stores it: three pieces of JSON, of which the last two are None if they would be empty."""
+    """A row as `Data` stores it: its place, after three pieces of JSON. Two are None if they would be empty."""
 
     row: bytes
     extras: str | None
     source_cells: str | None
+    place: bytes
 
 
 class _SourceLoader:
@@ -193,8 +194,10 @@ class _SourceLoader:
         self._reading = Reading(options.is_header, encoding)
         self._unused = UnusedFields(options.ignore)
         if isinstance(source, Data):
-            source = source.records()
-        self._name, self._parts = open_source(source, self._reading)
+            self._name = source.origin.name
+            self._parts = iter([SourcePart(self._name, map(Record, map(str, source.places), source.records()))])
+        else:
+            self._name, self._parts = open_source(source, self._reading)
         self._layouts: list[Layout] = []  # The usual one of each file.
         self._columns: dict[str, None] = {}  # A set that keeps its order.
         self._skipped: list[str] = []
@@ -251,6 +254,7 @@ class _SourceLoader:
                         _encode_row(built.row, self._reading.encoding),
                         _encode_extras(built.extras),
                         _encode_extras(saved_cells | built.source_cells),
+                        record.place.encode(errors="backslashreplace"),  # A file's name need not be UTF-8.
                     )
                     for built in converter.convert(record.value)
                 ]

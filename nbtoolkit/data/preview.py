@@ -113,7 +113,9 @@ class Preview:
 
     def _caption(self, index: int, side: str, row: Row) -> str:
         source_row = int(self.examples.source_rows[index])
-        caption = f"data[{source_row}]{side}: {len(row.input_ids):,} tokens"
+        place = self.report.places[source_row]
+        caption = f"{place}, " if place.is_in_file else ""
+        caption += f"data[{source_row}]{side}: {len(row.input_ids):,} tokens"
         if isinstance(self.examples, Prompts):
             caption += f", to which the model writes answers of up to {self.examples.limits[index]:,}"
         else:
@@ -169,7 +171,7 @@ def _report(data: Data, examples: Pairs | Prompts, findings: Findings, longest: 
     )
     # The report has sentences of its own for skipped records and for cut rows.
     notes = tuple(warning for warning in examples.warnings() if not warning.startswith(("Skipped ", "Cut at ")))
-    return Report(replace(data.origin, notes=notes), len(data), findings, counts)
+    return Report(replace(data.origin, notes=notes), data.places, findings, counts)
 
 
 def _decoded_stretches(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[tuple[str, bool]]:

@@ -9,19 +9,24 @@ from __future__ import annotations
 import datetime
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from nbtoolkit.common.errors import ToolkitError
-
-if TYPE_CHECKING:
-    import numpy as np
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters"
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels"
+IN_MEMORY = {
+    "the list": "a Python list",
+    "the dictionary": "a Python dictionary",
+    "the DataFrame": "a DataFrame",
+    "the Dataset": "a Dataset",
+    "the table": "an Arrow table",
+}
+"""The names of the sources that are not files, and how each is introduced to someone who has not just passed it."""
 # The types of pandas.NA and pandas.NaT, by name, so that pandas need not be imported.
 _MISSING_IN_PANDAS = ("NAType", "NaTType")
 
@@ -156,12 +161,9 @@ def shortened(text: str, *, width: int = 60) -> str:
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
-def some_rows(indices: Sequence[int] | np.ndarray, total: int) -> str:
-    """Count rows and point to the first ones, as in "4 rows of 90 (data[1], data[5], data[6], …)"."""
-    examples = [f"data[{index}]" for index in indices[:3]]
-    if len(indices) > 3:
-        examples.append("…")
-    return f"{counted(len(indices), 'row')} of {total:,} ({', '.join(examples)})"
+def rows_of(count: int, source: str) -> str:
+    """Count the rows of a source, as in "40 rows of tickets.csv" or "40 rows from a Python list"."""
+    return counted(count, "row") + (f" from {IN_MEMORY[source]}" if source in IN_MEMORY else f" of {source}")
 
 
 def counted(count: int, noun: str) -> str:

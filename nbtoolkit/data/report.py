@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,17 +13,21 @@ from nbtoolkit.common.files import JsonValue
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data.chat.row_kinds import RowDict
 from nbtoolkit.data.messages import has_content, is_answer
-from nbtoolkit.data.records import counted, some_rows
-from nbtoolkit.data.rows import Data, Origin, count_overlap, find_duplicates, printable
+from nbtoolkit.data.places import ROWS_NAMED, Places
+from nbtoolkit.data.records import IN_MEMORY, counted, rows_of
+from nbtoolkit.data.rows import Data, Origin, count_overlap, find_duplicates, printable, scrolling
 
 Findings = dict[str, np.ndarray]
 """For each kind of finding, the indices of the rows that have it."""
 
 # The kinds of findings that need no tokenizer.
 _CONTENT_KINDS = ("empty_answers", "empty_prompts", "labelled_bad", "duplicates")
+# Those that the audit adds to a preview.
+_AUDIT_KINDS = ("near_duplicates", "conflicts", "spellings", "rare_labels")
 # What a warning says after its rows.
 _ADVICE = {"labelled_bad": " If the label means something else, " + setting('ignore=["label"]', verb="pass") + "."}
-_ROWS_NAMED = 5
+_ROWS_IN_JSON = 5
+_ROWS_LISTED = 1000
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Report:
     """The findings on a data set, as warnings, as a table or as JSON."""
 
     origin: Origin
-    rows: int
+    places: Places
     findings: Findings
     tokens: TokenCounts | None = None
     """None if the report holds only what needs no tokenizer."""
@@ -56,15 +60,21 @@ class Report:
     """The chat template's reason for the first conversation that it refused."""
     test_rows: int | None = None
     test_rows_in_train: int | None = None
+    already_shown: Origin | None = None
+    """An origin whose warnings the user saw when the rows were loaded. The displays do not spell them out again."""
 
     @classmethod
     def of(cls, data: Data) -> Report:
         """The report that needs no tokenizer."""
-        return cls(data.origin, len(data), content_findings(data))
+        return cls(data.origin, data.places, content_findings(data))
 
     def with_test(self, train: Data, test: Data) -> Report:
         """The report with a count of the test rows whose prompts are also in the training data."""
         return replace(self, test_rows=len(test), test_rows_in_train=count_overlap(train, test))
+
+    @property
+    def rows(self) -> int:
+        return len(self.places)
 
     def count(self, kind: str) -> int:
         """How many rows have this kind of finding."""
@@ -73,12 +83,12 @@ class Report:
     def warnings(self) -> list[str]:
         """One warning for each thing that the user must hear. Each keeps the settings that it mentions.
 
-        Rows are named by their index in the data.
+        Rows are named by their lines, or by their index in the data if they come from no file.
         """
         warnings = self.origin.warnings()
         for kind, description in self._descriptions().items():
             if self.count(kind):
-                rows = some_rows(self.findings[kind], self.rows)
+                rows = self.places.some_rows(self.findings[kind])
                 warnings.append(description + f": {rows}." + _ADVICE.get(kind, ""))
         if self.tokens and self.tokens.dropped_answers:
             cause = "for lying beyond " + setting("max_length") + " or in a refused row"
@@ -94,7 +104,9 @@ class Report:
 
     def to_dict(self) -> dict[str, JsonValue]:
         """The report as JSON: a count for each kind of finding, and the first rows that have it."""
-        kinds = [*self._descriptions(), "over_max_length", "no_trained_token"] if self.tokens else _CONTENT_KINDS
+        kinds = [*self._descriptions(), "over_max_length", "no_trained_token"] if self.tokens else [*_CONTENT_KINDS]
+        kinds = [kind for kind in kinds if kind not in _AUDIT_KINDS]
+        kinds += [kind for kind in _AUDIT_KINDS if kind in self.findings]
         report: dict[str, JsonValue] = {
             "source": self.origin.name,
             "layout": self.origin.layout,
@@ -108,19 +120,61 @@ class Report:
         if self.test_rows is not None:
             report["test_rows"] = self.test_rows
             report["test_rows_in_train"] = self.test_rows_in_train
-        report["first_rows"] = {kind: self.findings[kind][:_ROWS_NAMED].tolist() for kind in kinds if self.count(kind)}
+        report["first_rows"] = {
+            kind: self.findings[kind][:_ROWS_IN_JSON].tolist() for kind in kinds if self.count(kind)
+        }
         report["warnings"] = self.warnings()
         return report
 
     def __repr__(self) -> str:
-        warnings = [f"Warning: {sentence}" for sentence in self.warnings()]
-        return printable("\n".join([f"Report on {self.origin.name}", markup.text_table(self._table()), *warnings]))
+        return self.to_text()
 
     def _repr_html_(self) -> str:
-        notices = [markup.notice("warning", sentence) for sentence in self.warnings()]
+        return self.to_html()
+
+    def to_text(self, worded: Callable[[str], str] = str) -> str:
+        """The table and the warnings. `worded` names the settings in a message, as a front end does."""
+        lines = [self._title(), markup.text_table(self._table(worded))]
+        lines += [f"Warning: {worded(warning)}" for warning in self._new_warnings(self.already_shown)]
+        if reminder := self._reminder():
+            lines.append(f"{reminder}: see the data's own display.")
+        return printable("\n".join(lines))
+
+    def to_html(self, worded: Callable[[str], str] = str) -> markup.Html:
+        """The same as HTML, in which every row that a warning counts can be looked up."""
+        reading = self.already_shown or self.origin
+        notices = reading.notices(worded)
+        if reminder := self._reminder():
+            notices = [markup.folded(reminder, *notices)]
+        notices += [markup.notice("warning", worded(warning)) for warning in self._new_warnings(reading)]
+        lists = [
+            markup.tag("p", worded(description), ": ", self.places.pointed_to(self.findings[kind][:_ROWS_LISTED]))
+            for kind, description in self._descriptions().items()
+            if self.count(kind) > ROWS_NAMED
+        ]
+        if lists:
+            is_cut = any(self.count(kind) > _ROWS_LISTED for kind in self._descriptions())
+            which = f"the first {_ROWS_LISTED:,}" if is_cut else "all"
+            notices.append(markup.folded(f"Show {which} rows of these warnings", scrolling(*lists)))
         if not notices:
             notices = [markup.notice("ok", "Nothing is left out, cut or repeated.")]
-        return markup.card(f"Report on {self.origin.name}", markup.table(self._table()), *notices)
+        return markup.card(self._title(), markup.table(self._table(worded)), *notices)
+
+    def _title(self) -> str:
+        name = self.origin.name
+        return f"Report on {rows_of(self.rows, name) if name in IN_MEMORY else name}"
+
+    def _new_warnings(self, shown: Origin | None) -> list[str]:
+        old = shown.warnings() if shown else []
+        return [warning for warning in self.warnings() if warning not in old]
+
+    def _reminder(self) -> str:
+        """A few words in place of the warnings that were shown before."""
+        shown = self.already_shown
+        if not (shown and shown.warnings()):
+            return ""
+        skipped = f", with {counted(len(shown.skipped), 'broken record')} skipped" if shown.skipped else ""
+        return f"Reading the rows gave {counted(len(shown.warnings()), 'warning')}{skipped}"
 
     def _descriptions(self) -> dict[str, str]:
         """For each kind of finding that has a warning of its own, the words before its rows, in the order shown."""
@@ -130,6 +184,10 @@ class Report:
             "empty_prompts": "An answer has no prompt before it",
             "labelled_bad": "An answer that is labelled false is a bad one, and is left out",
             "duplicates": "Duplicates of an earlier row are kept, and so count more than once",
+            "near_duplicates": "The same as an earlier row but for case, spacing or a small edit, and kept",
+            "conflicts": "The same prompt has different answers",
+            "spellings": "A label is spelt otherwise than in most rows, and so counts as another label",
+            "rare_labels": "A label has too few rows to be learnt well",
             "cut": "Over " + max_length + " and cut there, without teaching the answer to end",
             "prompt_too_long": "Over " + max_length + " before the answer starts, and left out",
             "windowed": "Plain text over " + max_length + " is trained in several parts",
@@ -143,7 +201,7 @@ class Report:
             "control_text": "Text that spells one of the model's control tokens stays ordinary text",
         }
 
-    def _table(self) -> list[tuple[str, str]]:
+    def _table(self, worded: Callable[[str], str]) -> list[tuple[str, str]]:
         lines = [
             ("Rows", f"{self.rows:,}, with {self.origin.layout}"),
             ("Empty or missing answer", f"{self.count('empty_answers'):,}"),
@@ -157,13 +215,14 @@ class Report:
         if counts:
             examples = counted(counts.examples, "example")
             lines += [
-                ("max_length", f"{counts.max_length:,}. " + counts.max_length_reason),
-                ("Over max_length", f"{self.count('over_max_length'):,}"),
+                (setting("max_length"), f"{counts.max_length:,}. " + counts.max_length_reason),
+                ("Over " + setting("max_length"), f"{self.count('over_max_length'):,}"),
                 ("Answers left out", f"{counts.dropped_answers:,} of {counts.answers:,}"),
                 ("No trained token", f"{self.count('no_trained_token'):,}"),
                 ("Trained tokens", f"{counts.trained_tokens:,} of {counts.tokens:,}, in {examples}"),
             ]
-        return lines
+        # A widget puts a control's label in quotes, which a heading does not need.
+        return [(worded(name).replace('"', ""), worded(value)) for name, value in lines]
 
 
 def content_findings(data: Data) -> Findings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -9,7 +10,7 @@ import math
 import numbers
 import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, overload
@@ -18,14 +19,15 @@ import numpy as np
 import pyarrow as pa
 
 from nbtoolkit.common import markup
-from nbtoolkit.common.errors import ToolkitError, switch
+from nbtoolkit.common.errors import ToolkitError, refused, switch
 from nbtoolkit.common.files import JsonValue, PathLike, staged_output, user_path
 from nbtoolkit.common.messages import in_code, joined, setting
 from nbtoolkit.data.chat.row_kinds import RowDict, RowKinds
-from nbtoolkit.data.columns import CELLS, EXTRAS, PROMPTING
+from nbtoolkit.data.columns import CELLS, EXTRAS, PROMPTING, REJECTED, column_matching
 from nbtoolkit.data.messages import REASONING, THINK, THINK_END, say, split_reasoning
+from nbtoolkit.data.places import Places
 from nbtoolkit.data.prompt_template import PromptTemplate
-from nbtoolkit.data.records import counted, shortened, to_json
+from nbtoolkit.data.records import as_text, counted, is_filled, rows_of, shortened, to_json
 from nbtoolkit.data.splitting import PromptDigests, held_out_indices
 
 BATCH_ROWS = 1000
@@ -82,12 +84,20 @@ class Origin:
             listing += f"; and {len(self.skipped) - _SKIPPED_SHOWN:,} more" + in_code(", listed in data.skipped")
         return [*self.notes, f"Skipped {counted(len(self.skipped), 'broken record')}: " + listing + "."]
 
+    def notices(self, worded: Callable[[str], str] = str) -> list[markup.Html]:
+        """The warnings as HTML, and a list of all skipped records. `worded` names the settings in a message."""
+        notices = [markup.notice("warning", worded(warning)) for warning in self.warnings()]
+        if len(self.skipped) > _SKIPPED_SHOWN:
+            records = [markup.tag("div", worded(record)) for record in self.skipped]
+            notices.append(markup.folded(f"Show all {len(records):,} broken records", scrolling(*records)))
+        return notices
+
 
 class Data:
     """Rows in file order, each ``{"messages": [{"role", "content"}, ...]}`` or ``{"text": ...}``.
 
     `load_data` makes one. It has a length, and gives a row for an index and a Data for a slice. It never changes: a
-    slice, `shuffle` and `split` give new ones.
+    slice, `shuffle`, `split` and `without` give new ones. `places[i]` is the line of row i in its file.
 
     >>> tickets = nbt.load_data("tickets.csv")
     >>> tickets[0]["messages"]
@@ -101,17 +111,33 @@ class Data:
         origin: Origin,
         extras: pa.ChunkedArray | None = None,
         source_cells: pa.ChunkedArray | None = None,
+        places: pa.ChunkedArray | None = None,
     ) -> None:
-        """Each of the three arrays has a JSON text for each row. In the last two, that may be null."""
+        """`lines`, `extras` and `source_cells` have a JSON text for each row. In the last two, that may be null."""
         nulls = pa.chunked_array([pa.nulls(len(lines), pa.large_string())])
         self._lines = lines
         self._extras = nulls if extras is None else extras
         self._source_cells = nulls if source_cells is None else source_cells
+        if places is None:
+            places = _arrow_column(f"the list, row {index}" for index in range(len(lines)))
+        self.places = Places(places)
         self.origin = origin
         # Caches of modules that import this one, so their types cannot be named here.
         self.token_cache: dict[str, Any] = {}  # Filled by `tokenize`, with an entry for each tokenizer.
         self.sides: Any = None  # Filled by `pairs.sides_of`.
         self._last_prompted: dict[tuple[str | None, PromptTemplate | None], Data] = {}
+
+    @classmethod
+    def joined(cls, parts: Sequence[Data], origin: Origin) -> Data:
+        """The rows of these parts, one after the other."""
+        lines, *others = (
+            pa.chunked_array([chunk for column in columns for chunk in column.chunks], pa.large_string())
+            for columns in zip(*(part._columns() for part in parts), strict=True)
+        )
+        return cls(lines, origin, *others)
+
+    def _columns(self) -> tuple[pa.ChunkedArray, ...]:
+        return self._lines, self._extras, self._source_cells, self.places.texts
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -141,7 +167,7 @@ class Data:
 
     def __reduce__(self) -> tuple[type[Data], tuple[object, ...]]:
         # Leaves out the caches: hashes differ between processes.
-        return Data, (self._lines, self.origin, self._extras, self._source_cells)
+        return Data, (self._lines, self.origin, self._extras, self._source_cells, self.places.texts)
 
     # What the rows hold
 
@@ -236,14 +262,32 @@ class Data:
         train_indices = np.setdiff1d(np.arange(len(self)), test_indices)
         return self._take(train_indices), self._take(test_indices)
 
+    def without(self, indices: int | Iterable[int]) -> Data:
+        """The other rows, in their order. `indices` count from 0 in this data, as those of an audit do."""
+        is_kept = np.ones(len(self), bool)
+        for index in indices if isinstance(indices, Iterable) else [indices]:
+            if isinstance(index, list | tuple):
+                raise ToolkitError(
+                    f"without takes rows' indices, not groups such as {index!r:.60}. To keep one row of each group, "
+                    'pass audit.to_drop("duplicates").'
+                )
+            if isinstance(index, bool) or not isinstance(index, numbers.Integral):
+                raise refused("An index", index, "a whole number")
+            if not -len(self) <= int(index) < len(self):
+                raise ToolkitError(
+                    f"There is no row {index} among {counted(len(self), 'row')}. Give indices of this very data, which "
+                    "count from 0, and not lines of its file."
+                )
+            is_kept[int(index)] = False
+        return self._take(np.flatnonzero(is_kept))
+
     def rows_at(self, indices: Iterable[int]) -> Data:
         """The rows with these indices, in that order."""
         return self._take(np.fromiter(indices, np.int64))
 
     def _take(self, indices: np.ndarray) -> Data:
-        return Data(
-            self._lines.take(indices), self.origin, self._extras.take(indices), self._source_cells.take(indices)
-        )
+        lines, *others = (column.take(indices) for column in self._columns())
+        return Data(lines, self.origin, *others)
 
     def _permutation(self, seed: int) -> np.ndarray:
         if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**32:
@@ -316,7 +360,7 @@ class Data:
                 messages.insert(0, say("system", system))
         origin = replace(self.origin, prompt_template=template or self.origin.prompt_template)
         lines = _arrow_column(map(to_json, rows))
-        return Data(lines, origin, _arrow_column(map(json.dumps, all_extras)), self._source_cells)
+        return Data(lines, origin, _arrow_column(map(json.dumps, all_extras)), self._source_cells, self.places.texts)
 
     # Saving
 
@@ -362,22 +406,37 @@ class Data:
         return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        table = markup.table(self._first_rows(), ["Row", "Role", "Text"])
+        return self.to_html()
+
+    def to_html(self, worded: Callable[[str], str] = str) -> markup.Html:
+        """The first rows and the warnings. `worded` names the settings in a warning, as a front end does."""
+        table = markup.table(self._first_rows(), ["Where", "Role", "Text"])
         footnotes = [markup.muted(footnote) for footnote in self._footnotes()]
-        warnings = [markup.notice("warning", sentence) for sentence in self.origin.warnings()]
-        return markup.card(self._title(), table, *footnotes, *warnings)
+        return markup.card(self._title(), table, *footnotes, *self.origin.notices(worded))
 
     def _title(self) -> str:
-        return f"{counted(len(self), 'row')} of {self.origin.name}: {self.origin.layout}"
+        return f"{rows_of(len(self), self.origin.name)}: {self.origin.layout}"
 
     def _first_rows(self) -> list[tuple[object, ...]]:
-        """The table that shows the first rows. It has a line for each turn: the row's number, the role and the text."""
+        """The table that shows the first rows. It has a line for each turn: the row's place, the role and the text."""
         lines: list[tuple[object, ...]] = []
         for number in range(min(len(self), _ROWS_SHOWN)):
-            for place, (role, text) in enumerate(turns(self[number])[:_TURNS_SHOWN]):
+            shown = turns(self[number])[:_TURNS_SHOWN] + self.rejected_turns(number)[:_TURNS_SHOWN]
+            for turn, (role, text) in enumerate(shown):
                 on_one_line = " ".join(text.split())
-                lines.append((number if place == 0 else "", role, shortened(on_one_line, width=100)))
+                lines.append(("" if turn else self.places[number].short, role, shortened(on_one_line, width=100)))
         return lines
+
+    def rejected_turns(self, index: int) -> list[tuple[str, str]]:
+        """What `turns` gives, for the rejected side of a preference pair. Any other row has none."""
+        extras = json.loads(self._extras[index].as_py() or "{}")
+        side = extras.get(column_matching(REJECTED, list(extras)))
+        if not is_filled(side):
+            return []
+        with contextlib.suppress(KeyError, TypeError):
+            shown = turns({"messages": side})
+            return [("rejected" if role == "assistant" else role, text) for role, text in shown]
+        return [("rejected", as_text(side))]  # A cell that was not read as messages.
 
     def _footnotes(self) -> list[str]:
         return [f"Not trained on: {self.origin.harmless}."] if self.origin.harmless else []
@@ -406,6 +465,11 @@ def turns(row: RowDict) -> list[tuple[str, str]]:
         calls = to_json(message["tool_calls"]) if "tool_calls" in message else ""
         shown.append((message["role"], reasoning + message["content"] + calls))
     return shown
+
+
+def scrolling(*children: object) -> markup.Html:
+    """A block of HTML that scrolls once it is some twelve lines high."""
+    return markup.tag("div", *children, style="max-height:280px;overflow:auto;overflow-wrap:anywhere")
 
 
 def printable(text: str) -> str:

@@ -21,7 +21,7 @@ from nbtoolkit.data.chat.row_kinds import RowKinds
 from nbtoolkit.data.chat.tokenized import Row, Tokenized
 from nbtoolkit.data.loading import load_data
 from nbtoolkit.data.messages import ChatMessage, is_answer
-from nbtoolkit.data.records import is_filled, some_rows
+from nbtoolkit.data.records import is_filled
 from nbtoolkit.data.rows import Data
 
 _Fields = dict[str, Any]
@@ -74,7 +74,7 @@ class Pairs:
         self.max_length_reason = longer.max_length_reason
         self.highest_id = max(self._chosen.highest_id, self._rejected.highest_id)
 
-        pair_warnings = self._warnings_about(sides, len(data))
+        pair_warnings = self._warnings_about(sides, data)
         if not len(whole_pairs):
             raise ToolkitError(joined(" ", [f"No pair of {data.origin.name} is left to train on.", *pair_warnings]))
         self._warnings = [*data.origin.warnings(), *pair_warnings]
@@ -100,7 +100,7 @@ class Pairs:
         """A digest of both sides' fingerprints."""
         return hashlib.sha256((self._chosen.fingerprint + self._rejected.fingerprint).encode()).hexdigest()
 
-    def _warnings_about(self, sides: Sides, row_count: int) -> list[str]:
+    def _warnings_about(self, sides: Sides, data: Data) -> list[str]:
         """A sentence for each way in which rows are left out, cut or useless."""
         is_cut = _is_cut(self._chosen)[self._chosen_examples] | _is_cut(self._rejected)[self._rejected_examples]
         conversations = zip(sides.rows, sides.chosen, sides.rejected, strict=True)
@@ -108,17 +108,22 @@ class Pairs:
         limit = f"{self.max_length:,} tokens"
         not_whole = f"Left out, because the chat template does not take a side whole, or its prompt is over {limit}"
         findings = {
-            "Left out, for lacking two answers to one prompt": np.setdiff1d(range(row_count), sides.rows),
+            "Left out, for lacking two answers to one prompt": np.setdiff1d(range(len(data)), sides.rows),
             not_whole: np.setdiff1d(sides.rows, self.source_rows),
             "Cut at " + setting("max_length") + f", {limit}": self.source_rows[is_cut],
             "Both answers are the same, which teaches nothing": with_equal_answers,
         }
-        return [what + ": " + some_rows(rows, row_count) + "." for what, rows in findings.items() if len(rows)]
+        return [what + ": " + data.places.some_rows(rows) + "." for what, rows in findings.items() if len(rows)]
 
 
 def has_pairs(data: Data) -> bool:
     """Whether any row has a column for a rejected answer."""
     return any(names.column_matching(names.REJECTED, list(extras)) for extras in data.extras)
+
+
+def are_pairs(data: Data) -> bool:
+    """Whether most rows have a chosen and a rejected answer."""
+    return has_pairs(data) and 2 * sum(map(bool, map(pair_in, data, data.extras))) > len(data)
 
 
 def sides_of(data: Data) -> Sides:
@@ -133,7 +138,7 @@ def _find_sides(data: Data) -> Sides:
     chosen_rows = []
     rejected_rows = []
     for index, (row, extras) in enumerate(zip(data, data.extras, strict=True)):
-        if pair := _pair_in(row, extras):
+        if pair := pair_in(row, extras):
             rows.append(index)
             chosen_rows.append(pair[0])
             rejected_rows.append(pair[1])
@@ -150,7 +155,7 @@ def _find_sides(data: Data) -> Sides:
     return Sides(chosen, rejected, rows, RowKinds.of(itertools.chain(chosen, rejected)))
 
 
-def _pair_in(row: _Fields, extras: _Fields) -> tuple[_Fields, _Fields] | None:
+def pair_in(row: _Fields, extras: _Fields) -> tuple[_Fields, _Fields] | None:
     """A row's chosen conversation and its rejected one, if it has both.
 
     Usually the row's own messages are the chosen side, and the rejected answer is in its extras.
@@ -184,7 +189,7 @@ def _pair_beside_third_answer(row: _Fields, chosen: object, rejected: object) ->
         as_pair = load_data([record])
     except ToolkitError:
         return None
-    return _pair_in(row | as_pair[0], as_pair.extras[0]) if is_filled(chosen) else None
+    return pair_in(row | as_pair[0], as_pair.extras[0]) if is_filled(chosen) else None
 
 
 def _begins_with_answer(side: object) -> bool:

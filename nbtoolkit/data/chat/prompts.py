@@ -17,7 +17,6 @@ from nbtoolkit.data.chat.chat_format import ChatFormat
 from nbtoolkit.data.chat.template import Tools
 from nbtoolkit.data.chat.tokenized import Row
 from nbtoolkit.data.messages import ChatMessage, has_content
-from nbtoolkit.data.records import some_rows
 from nbtoolkit.data.rows import Data
 
 EXPECTED = "expected"
@@ -160,7 +159,7 @@ def _encode_prompts(
             left_out.append(index)
     if not left_out:
         return prompts, ""
-    return prompts, "Left out: " + some_rows(left_out, len(data)) + ". One cause: " + cause
+    return prompts, "Left out: " + data.places.some_rows(left_out) + ". One cause: " + cause
 
 
 def _with_one_full_stop(message: str) -> str:

@@ -214,7 +214,7 @@ class Tokenized:
             answers=corpus.answers,
             dropped_answers=corpus.refused_answers + windows.answers_cut_off,
         )
-        return Report(data.origin, len(data), findings, counts, corpus.refusal)
+        return Report(data.origin, data.places, findings, counts, corpus.refusal)
 
 
 class _Windows(NamedTuple):
