@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
 
 # Mid-tone colours and translucent greys read on light and dark themes alike; text keeps the theme's own colour.
@@ -16,6 +17,7 @@ RULE = "1px solid rgba(128,128,128,.3)"
 SHADE = "rgba(128,128,128,.14)"
 
 _SEVERITIES = {"ok": ("✓", GREEN), "info": ("•", BLUE), "warning": ("▲", AMBER), "error": ("✕", RED)}
+_IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]+)`(?!`)")
 
 
 class Html(str):
@@ -34,6 +36,15 @@ def tag(name: str, *children: object, style: str = "") -> Html:
     """An element with these children, each escaped unless it is `Html`."""
     attribute = f' style="{html.escape(style)}"' if style else ""
     return Html(f"<{name}{attribute}>{''.join(map(escape, children))}</{name}>")
+
+
+def prose(message: object) -> Html:
+    """A message, with what it has between backticks set as code. It is for our sentences, and not for users' rows."""
+    if isinstance(message, Html):
+        return message
+    style = f"background:{SHADE};color:inherit;font-size:.92em;padding:1px 4px;border-radius:3px;white-space:pre-wrap"
+    parts = enumerate(_IN_BACKTICKS.split(str(message)))
+    return Html("".join(tag("code", part, style=style) if number % 2 else escape(part) for number, part in parts))
 
 
 def muted(*children: object) -> Html:
@@ -58,7 +69,7 @@ def notice(severity: str, *children: object) -> Html:
     """A line marked "ok", "info", "warning" or "error" by a symbol as well as a colour."""
     symbol, colour = _SEVERITIES[severity]
     mark = tag("span", symbol, style=f"color:{colour};font-weight:700;flex:0 0 1.2em")
-    body = tag("div", *children, style="min-width:0;flex:1;white-space:pre-line;overflow-wrap:anywhere")
+    body = tag("div", *map(prose, children), style="min-width:0;flex:1;white-space:pre-line;overflow-wrap:anywhere")
     return tag("div", mark, body, style="display:flex;gap:4px;line-height:1.45;margin:2px 0")
 
 

@@ -157,7 +157,7 @@ def _free_disk(machine: Machine) -> Iterator[Finding]:
     free = machine.free_disk_bytes
     if free is not None and free < 10 * GIB:
         message = f"Only {format_bytes(free)} of disk is free where models are kept; a 7B model takes about 14 GiB."
-        fix = "export HF_HOME=/path/on/a/larger/disk\n# or see `hf cache ls` and remove models with `hf cache rm`"
+        fix = "export HF_HOME=/path/on/a/larger/disk\n# or list and remove models: hf cache ls, hf cache rm"
         yield Finding("error" if free < 300 * MIB else "warning", message, fix, restart=True)
 
 

@@ -62,7 +62,7 @@ _VENDORS = {
         masks=MASKS,
         list_cards="rocminfo",
         install_driver="sudo modprobe amdgpu\n"
-        "# /dev/kfd must exist afterwards; if not, `sudo dmesg | grep amdgpu` says why",
+        "# /dev/kfd must exist afterwards; if not, this says why: sudo dmesg | grep amdgpu",
     ),
     "intel": _Vendor(
         name="Intel",

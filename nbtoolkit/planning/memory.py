@@ -95,7 +95,7 @@ class Memory:
             "Weights": self.weights_bytes,
             "Adapter and optimiser": self.adapter_bytes,
             "Activations": self.activation_bytes,
-            "Loss": self.loss_bytes,
+            "Logits": self.loss_bytes,
             "Runtime": self.runtime_bytes,
             "Headroom": self.headroom_bytes,
         }

@@ -26,7 +26,7 @@ _COLOURS = {
     "Weights": markup.BLUE,
     "Adapter and optimiser": markup.PURPLE,
     "Activations": markup.GREEN,
-    "Loss": markup.AMBER,
+    "Logits": markup.AMBER,
 }
 _HEADER = ("Setting", "Value", "Why")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import html
 import sys
 import threading
 import uuid
@@ -25,6 +26,26 @@ _WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
 # The CSS selector of one output of a cell, in JupyterLab, Notebook 7 and nbconvert.
 _CELL_OUTPUT = ".jp-OutputArea-child"
 _NOT_IN_SAVED_COPY = (ipywidgets.Button, ipywidgets.ToggleButton, ipywidgets.FileUpload, ipywidgets.IntProgress)
+
+# JupyterLab and Notebook 7 forget their display ids when the page is reloaded, and drop all later updates of a copy.
+# This script runs when the live widget appears, and writes those updates into the notebook itself. It learns the
+# notebook from the widget manager that sends a hidden button's click, and the click asks for the copy as it is now.
+_KEEP_COPY_CURRENT = """this.onload = null;
+window._JUPYTERLAB?.["@jupyter-widgets/jupyterlab-manager"]?.get("./index").then(load => {
+  const follow = ({sessionContext, model}) => sessionContext.iopubMessage.connect((_, {header, content}) => {
+    const name = content.transient?.display_id, html = content.data?.["text/html"];
+    if (header.msg_type !== "update_display_data" || !name?.startsWith("nbt-")) return;
+    for (const {outputs} of model.cells) for (let index = 0; index < outputs?.length; index++) {
+      const saved = String(outputs.get(index).data["text/html"]);
+      if (saved !== html && saved.includes(`<div class="${name}">`))
+        outputs.set(index, {output_type: "display_data", data: content.data, metadata: {}});
+    }
+  });
+  const managers = load().WidgetManager.prototype, callbacks = managers.callbacks;
+  managers.callbacks = function (view) { this.nbtFollows ||= follow(this.context); return callbacks.call(this, view); };
+  try { this.closest(".widget-vbox").querySelector(":scope > button").click(); }
+  finally { managers.callbacks = callbacks; }
+})"""
 
 # Inside `batched_updates`, its `views` are the SavedViews that this thread has changed.
 _batch = threading.local()
@@ -84,6 +105,8 @@ class Panel(ipywidgets.VBox):
                 self.report("")
                 try:
                     handler(*args)
+                except KeyboardInterrupt:
+                    set_notice(self.problem, "info", "Interrupted.")
                 except ToolkitError as error:
                     self.report(message_of(error))
                 except Exception as error:
@@ -106,10 +129,11 @@ class SavedView:
         self._name = f"nbt-{uuid.uuid4().hex[:12]}"
         self._shown: dict[str, str] = {}
         hide_copy = f".{self._name}{{display:none}} {_CELL_OUTPUT}:has(.{self._name}){{display:none !important}}"
-        self._style_rule = ipywidgets.HTML(
-            f'<style class="{self._name}-live">{hide_copy}</style>', layout={"display": "none"}
-        )
-        self._live = ipywidgets.VBox([panel, self._style_rule], layout={"overflow": "visible"})
+        rule = f'<style class="{self._name}-live" onload="{html.escape(_KEEP_COPY_CURRENT)}">{hide_copy}</style>'
+        self._style_rule = ipywidgets.HTML(rule, layout={"display": "none"})
+        self._ask_for_copy = ipywidgets.Button(layout={"display": "none"})
+        self._ask_for_copy.on_click(self._send_again)
+        self._live = ipywidgets.VBox([panel, self._ask_for_copy, self._style_rule], layout={"overflow": "visible"})
 
     def display(self) -> None:
         view = {"version_major": 2, "version_minor": 0, "model_id": self._live.model_id}
@@ -133,8 +157,12 @@ class SavedView:
             update_display(copy, raw=True, display_id=self._name)
 
     def close(self) -> None:
-        self._style_rule.close()
-        self._live.close()
+        for widget in (self._style_rule, self._ask_for_copy, self._live):
+            widget.close()
+
+    def _send_again(self, button: object) -> None:
+        """Send the latest copy to a page that may have missed it."""
+        update_display(self._shown, raw=True, display_id=self._name)
 
     def _observe_panel(self) -> None:
         """Watch every widget in the panel, also new ones. Observing again with the same handler changes nothing."""
@@ -203,7 +231,7 @@ def _control_as_html(control: ipywidgets.Widget) -> markup.Html:
         return markup.Html("")
     if not control.description:
         return markup.tag("div", value)
-    return markup.tag("div", markup.tag("b", control.description, ": "), value)
+    return markup.tag("div", markup.tag("b", control.description, ": "), value, style="white-space:pre-wrap")
 
 
 def labelled(kind: type[ipywidgets.Widget], label: str, **options: object) -> ipywidgets.Widget:

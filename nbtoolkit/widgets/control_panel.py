@@ -28,30 +28,25 @@ from nbtoolkit.recipe import FIELDS, LABELS, Recipe, parse_value
 from nbtoolkit.widgets.base import (
     PAST_THE_LABELS,
     batched_updates,
+    close_all,
     fitted_button,
     hidden_line,
-    is_visible,
     labelled,
     set_notice,
-    set_visible,
     wrapping_row,
 )
 from nbtoolkit.widgets.panel_links import link_named
 from nbtoolkit.widgets.pickers import MachineLike
 from nbtoolkit.widgets.picks import Picks, PicksFile
 from nbtoolkit.widgets.plan_view import PlanView
+from nbtoolkit.widgets.setting_labels import FIELD_LABELS, MORE_GROUPS, MORE_LABELS
 from nbtoolkit.widgets.setup_panel import PickersPanel
-from nbtoolkit.widgets.wording import CONTROL_LABELS, MORE_SETTINGS, PICKER_LABELS, for_widgets
+from nbtoolkit.widgets.wording import MORE_SETTINGS, for_widgets, value_in_words
 
 if TYPE_CHECKING:
     from nbtoolkit.data import Data
     from nbtoolkit.planning import Plan
 
-# The Recipe fields with a control of their own.
-_FIELD_LABELS = {"model": CONTROL_LABELS["model"], **PICKER_LABELS, **LABELS}
-# The others are under "More settings", labelled with their names.
-_MORE_FIELDS = [name for name in FIELDS if name not in _FIELD_LABELS]
-_ALL_LABELS = _FIELD_LABELS | {name: name for name in _MORE_FIELDS}
 _DECIMAL_COMMA = re.compile(r"\d*,\d+")
 
 # For each notebook cell: its latest execution, and how many panels that has made.
@@ -98,7 +93,7 @@ class ControlPanel(PickersPanel):
         self._is_writing = True
         for name, control in self._controls().items():
             self._observe_edits(name, control)
-        self.picks.restore(self._restore, _ALL_LABELS)
+        self.picks.restore(self._restore, FIELD_LABELS)
         self._write_controls()
 
         self.observe(self._on_value_or_data, ["value", "data"])
@@ -123,7 +118,9 @@ class ControlPanel(PickersPanel):
         rows = [["Model", self.value.model]]
         rows += self._picker_rows()
         rows += [[label, getattr(self.value, name)] for name, label in LABELS.items()]
-        rows += [[name, getattr(self.value, name)] for name in _MORE_FIELDS if _is_set(self.value, name)]
+        for name, label in MORE_LABELS.items():
+            if _is_set(self.value, name):
+                rows.append([f"{label} ({name})", value_in_words(getattr(self.value, name))])
         lines = [markup.text_table(rows), *self.link.refused.values(), self.link.warning(), repr(self.view)]
         return "\n".join(line for line in lines if line)
 
@@ -144,7 +141,7 @@ class ControlPanel(PickersPanel):
     def _make_controls(self, machine: MachineLike) -> None:
         self._make_pickers(machine, asdict(self._recipe_in_code))
         self.quantization.resolve_auto = lambda: self.plan.quantization if self.plan else "none"
-        self.view = PlanView()
+        self.view = PlanView(self.gauge)
 
         self.model = labelled(ipywidgets.Combobox, "Model", options=hub.SUGGESTED, continuous_update=False)
         self.settings = {
@@ -176,9 +173,7 @@ class ControlPanel(PickersPanel):
         cells["epochs"].children += (self._epochs_unused,)
         grid_layout = {"grid_template_columns": "repeat(auto-fill, 258px)", "max_width": "800px"}
         grid = ipywidgets.GridBox([cells[name] for name in LABELS], layout=grid_layout)
-        self.show(
-            self.picks, cells["model"], *self._pickers.values(), grid, self.more, self.outdated, self.view, self.gauge
-        )
+        self.show(self.picks, cells["model"], *self._pickers.values(), grid, self.more, self.outdated, self.view)
 
     # From the controls to the Recipe
 
@@ -200,7 +195,7 @@ class ControlPanel(PickersPanel):
             self.value = self.value.replace(**{name: _parse_entry(name, entry)})
         except ToolkitError as error:
             # The reason begins with the box's label, which needs no quotes right under that box.
-            label = _ALL_LABELS[name]
+            label = FIELD_LABELS[name]
             reason = for_widgets(message_of(error)).replace(f'"{label}"', label, 1)
             if _DECIMAL_COMMA.fullmatch(entry):
                 reason += " Write numbers without commas, as in 0.001 or 2048."
@@ -208,7 +203,7 @@ class ControlPanel(PickersPanel):
 
     def _restore(self, name: str, value: object) -> None:
         """Apply a remembered pick. Text goes through its box, because it may be an entry that was refused."""
-        if name in _MORE_FIELDS and isinstance(value, str):
+        if name in MORE_LABELS and isinstance(value, str):
             self.more.show_row(name)
         if name in self._boxes:
             entry = _as_entry(tuple(value) if isinstance(value, list) else value)
@@ -242,7 +237,7 @@ class ControlPanel(PickersPanel):
             name: value for name, value in asdict(self.value).items() if value != getattr(self._recipe_in_code, name)
         }
         refused_entries = {name: self._boxes[name].value for name in self.link.refused}
-        self.picks.keep(picked | refused_entries, _ALL_LABELS)
+        self.picks.keep(picked | refused_entries, FIELD_LABELS)
         self.link.changed()
         self._write_controls()
 
@@ -252,8 +247,8 @@ class ControlPanel(PickersPanel):
         self._is_writing = True
         try:
             self.more.draw(recipe, refused)
-            unused = f"Epochs is not used while max_steps is {recipe.max_steps}, below." if recipe.max_steps else ""
-            set_notice(self._epochs_unused, "warning", unused)
+            unused = f'Not used while "{MORE_LABELS["max_steps"]}" is {recipe.max_steps}, below.'
+            set_notice(self._epochs_unused, "warning", unused if recipe.max_steps else "")
             for name, line in self._refusals.items():
                 reason = f"{refused[name]} Nothing trains until it is corrected." if name in refused else ""
                 set_notice(line, "error", reason)
@@ -299,6 +294,7 @@ class ControlPanel(PickersPanel):
 class MoreSettings(ipywidgets.VBox):
     """The Recipe fields that have no control of their own. Each is shown while it is set, so that none acts unseen.
 
+    The dropdown lists them by group, each with its name in code. Choosing a group's title shows all of its fields.
     A field's row is made when it is first needed. `add_box` then receives its box, and returns the line for refusals.
     """
 
@@ -306,54 +302,78 @@ class MoreSettings(ipywidgets.VBox):
         self._add_box = add_box
         self._rows: dict[str, ipywidgets.VBox] = {}
         self._boxes: dict[str, ipywidgets.Text] = {}
+        self._headings = {
+            title: ipywidgets.HTML(markup.tag("b", title), layout={"margin": PAST_THE_LABELS}) for title in MORE_GROUPS
+        }
+        # The fields that the user has asked to see. They stay on show at their defaults too.
+        self._chosen: set[str] = set()
         self.clear_buttons: dict[str, ipywidgets.Button] = {}
-        options = [("Choose one to set", None), *((name, name) for name in _MORE_FIELDS)]
+        options: list[tuple[str, str | None]] = [("Choose a setting, or a whole group", None)]
+        for title, labels in MORE_GROUPS.items():
+            options.append((title.upper(), title))
+            options += [(f"    {label} ({name})", name) for name, label in labels.items()]
         self.choice = labelled(ipywidgets.Dropdown, MORE_SETTINGS, options=options)
         self.choice.observe(self._on_choice, "value")
+        self._shown: set[str] = set()
         super().__init__([self.choice])
 
     def draw(self, recipe: Recipe, refused: Collection[str]) -> None:
-        """Show the fields that are set or have a refused entry, and hide the others."""
-        for name in _MORE_FIELDS:
-            if _is_set(recipe, name) or name in refused:
-                self.show_row(name)
-            elif name in self._rows:
-                set_visible(self._rows[name], False)
+        """Show the fields that are set, were chosen or have a refused entry, and hide the others."""
+        self._show_only({name for name in MORE_LABELS if _is_set(recipe, name) or name in refused} | self._chosen)
 
     def show_row(self, name: str) -> None:
-        if name not in self._rows:
-            self._rows[name] = self._make_row(name)
-            self.children += (self._rows[name],)
-        set_visible(self._rows[name], True)
+        self._show_only(self._shown | {name})
+
+    def close(self) -> None:
+        for widget in (*self._headings.values(), *self._rows.values()):
+            close_all(widget)
+        super().close()
 
     def static_html(self) -> markup.Html:
         lines = [
-            markup.tag("div", markup.tag("b", name, ": "), self._boxes[name].value)
-            for name, row in self._rows.items()
-            if is_visible(row)
+            markup.tag("div", markup.tag("b", label, ": "), value_in_words(self._boxes[name].value))
+            for name, label in MORE_LABELS.items()
+            if name in self._shown
         ]
         return markup.tag("div", *lines)
 
+    def _show_only(self, names: set[str]) -> None:
+        """Lay out the rows of these fields, under the titles of their groups."""
+        self._shown = names
+        for name in names - self._rows.keys():
+            self._rows[name] = self._make_row(name)
+        children = [self.choice]
+        for title, labels in MORE_GROUPS.items():
+            if rows := [self._rows[name] for name in labels if name in names]:
+                children += [self._headings[title], *rows]
+        self.children = children
+
     def _make_row(self, name: str) -> ipywidgets.VBox:
-        box = labelled(ipywidgets.Text, name, value=_as_entry(FIELDS[name].default), continuous_update=False)
-        box.style.description_width = "initial"
-        box.layout.flex = "0 1 340px"
+        label = MORE_LABELS[name]
+        default = _as_entry(FIELDS[name].default)
+        box = labelled(ipywidgets.Text, label, value=default, placeholder="not set", continuous_update=False)
+        box.style.description_width = "170px"
+        box.layout.flex = "0 0 340px"
         self._boxes[name] = box
-        clear = fitted_button("Clear", tooltip=f"Clear {name}")
+        clear = fitted_button("Clear", tooltip="Go back to the default, and hide this setting")
+        clear.layout.flex = "none"
         clear.on_click(lambda _: self._clear(name))
         self.clear_buttons[name] = clear
-        help_text = ipywidgets.HTML(markup.muted(FIELDS[name].metadata["help"]), layout={"align_self": "center"})
+        about = markup.muted(markup.prose(f"`{name}` {FIELDS[name].metadata['help']}"))
+        help_text = ipywidgets.HTML(about, layout={"align_self": "center", "flex": "1 1 200px"})
         refusal = self._add_box(name, box)
         return ipywidgets.VBox([wrapping_row([box, clear, help_text]), refusal], layout={"margin": PAST_THE_LABELS})
 
     def _on_choice(self, change: traitlets.Bunch) -> None:
         if change.new:
-            self.show_row(change.new)
+            self._chosen.update(MORE_GROUPS.get(change.new, [change.new]))
+            self._show_only(self._shown | self._chosen)
             self.choice.index = 0
 
     def _clear(self, name: str) -> None:
+        self._chosen.discard(name)
         self._boxes[name].value = _as_entry(FIELDS[name].default)
-        set_visible(self._rows[name], False)
+        self._show_only(self._shown - {name})
 
 
 def _open_picks(remember: PathLike | Picks | None, recipe: Recipe, keywords: Collection[str]) -> Picks:
@@ -363,7 +383,7 @@ def _open_picks(remember: PathLike | Picks | None, recipe: Recipe, keywords: Col
     if isinstance(remember, Picks):
         return remember
     in_code = {name: value for name, value in asdict(recipe).items() if name in keywords or _is_set(recipe, name)}
-    return PicksFile(remember, "ControlPanel", in_code, _ALL_LABELS)
+    return PicksFile(remember, "ControlPanel", in_code, FIELD_LABELS)
 
 
 def _link_key(picks: Picks) -> str:
@@ -397,7 +417,7 @@ def _as_entry(value: object) -> str:
 
 def _parse_entry(name: str, entry: str) -> object:
     """The value that a box's text stands for. It is not checked here."""
-    if name in _MORE_FIELDS and entry in ("", "None"):
+    if name in MORE_LABELS and entry in ("", "None"):
         return FIELDS[name].default
     if name in ("new_tokens", "rewards"):
         return _parse_list(entry)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import html
+import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,6 +47,8 @@ _WORK_PER_REDRAW = 150
 _MOST_SECONDS_BETWEEN_REDRAWS = 15
 # The speed and the time left are averaged over so many steps.
 RECENT_STEPS = 20
+# The file in a run's folder that keeps the sampled answers which the dashboard showed last.
+_SAMPLES = "samples.json"
 
 
 class NotebookProgress:
@@ -83,15 +86,22 @@ class NotebookProgress:
         """Show the dashboard of a background run, with its buttons."""
         self._show_dashboard().follow(controls)
 
+    def show_finished(self, run: Run) -> None:
+        """Show the dashboard of a run that had finished before this call. One that trained now has its own."""
+        if self._dashboard is None and run.status == "finished":
+            dashboard = Dashboard()
+            dashboard.finish(run=run)
+            self._show_dashboard(dashboard)
+
     def close(self) -> None:
         self._remove_bar()
         if self._dashboard:
             self._dashboard.finish()
 
-    def _show_dashboard(self) -> Dashboard:
+    def _show_dashboard(self, dashboard: Dashboard | None = None) -> Dashboard:
         if self._dashboard is None:
             self._remove_bar()
-            self._dashboard = Dashboard()
+            self._dashboard = dashboard or Dashboard()
             display(self._dashboard)
         return self._dashboard
 
@@ -155,11 +165,12 @@ class Dashboard(Panel):
         self._metrics: list[dict[str, float]] = []
         self._sampled = Sampled(0, ())
         self._recent_steps: collections.deque[Step] = collections.deque(maxlen=RECENT_STEPS)
+        self._directory: Path | None = None
         self._page: ProgressPage | None = None
         self._status_throttle = _RedrawThrottle()
         self._chart_throttle = _RedrawThrottle()
         self._draw_status()
-        self.show(self.status, self.bar, self.chart, self.buttons, self.notes)
+        self.show(self.status, self.bar, self.chart, self.samples, self.buttons, self.notes)
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Note):
@@ -219,14 +230,19 @@ class Dashboard(Panel):
             self.bar.max = run.record.total_steps
             self._eval_losses = run.eval_losses
             self._metrics = [step.metrics for step in run.history if step.metrics]
+            self._recent_steps.clear()
+            self._recent_steps.extend(run.history)
+            self._directory = run.directory
+        self._keep_samples()
         if not state:
             state = "Finished" if self.steps_done == self._total_steps else "Stopped"
-        self._state = state
+        self._state = "Stopped" if state == "Interrupted" else state
         with batched_updates():
             self._draw_chart()
             self._draw_samples()
             self._draw_status()
             if self.gauge:
+                self.gauge.pause_remark = "when training ended"
                 self.gauge.stop()
 
     def summary(self) -> str:
@@ -256,6 +272,7 @@ class Dashboard(Panel):
         self._eval_losses = dict(event.eval_losses)
         self._metrics = list(event.metrics)
         self._recent_steps.clear()
+        self._directory = Path(event.directory) if event.directory else None
         # Colab needs no page: it keeps a cell's output by itself.
         if not self.is_in_background and threads_can_draw():
             self._page = ProgressPage.of(event.directory)
@@ -307,6 +324,20 @@ class Dashboard(Panel):
             charts = [loss_chart(curves, eval_losses=self._eval_losses, steps=self._total_steps, at=self.logged_steps)]
         self.chart.value = "".join(charts)
 
+    def _keep_samples(self) -> None:
+        """Store the sampled answers in the run's folder. If this dashboard has seen none, take the stored ones."""
+        if self._directory is None or not self._directory.is_dir():
+            return
+        path = self._directory / _SAMPLES
+        # They are only for show, so neither a read-only disk nor a damaged file is an error.
+        with contextlib.suppress(WriteError, OSError, ValueError, KeyError, TypeError):
+            if self._sampled.answers:
+                write_text(path, json.dumps({"step": self._sampled.step, "answers": self._sampled.answers}))
+            else:
+                stored = json.loads(path.read_bytes())
+                answers = [(str(prompt), str(answer), float(reward)) for prompt, answer, reward in stored["answers"]]
+                self._sampled = Sampled(int(stored["step"]), tuple(answers))
+
     def _draw_samples(self) -> None:
         """Show answers that GRPO has sampled."""
         if not self._sampled.answers:
@@ -330,7 +361,7 @@ class Dashboard(Panel):
             if "reward" in self._latest_metrics:  # With rewards, the held-out loss is the negated mean reward.
                 parts.append(f"held-out reward {-eval_loss:.3f}")
             else:
-                parts.append(f"evaluation loss {eval_loss:.3f}")
+                parts.append(f"held-out loss {eval_loss:.3f}")
         return parts
 
     def _speed_and_time_left(self) -> list[str]:

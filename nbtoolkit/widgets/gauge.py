@@ -42,6 +42,8 @@ class MemoryGauge(DevicePanel):
     """
 
     predicted_peak = traitlets.Any(None)
+    pause_remark = "readings paused"
+    """What the title says after `stop()`."""
     _text = "Memory"
 
     def __init__(
@@ -144,7 +146,7 @@ class MemoryGauge(DevicePanel):
             return f" (a snapshot of {self.machine.label}, not this computer)"
         if self in _ticker:
             return ""
-        return " (last reading)" if self._is_running else " (paused)"
+        return " (last reading)" if self._is_running else f" ({self.pause_remark})"
 
 
 class _Ticker:

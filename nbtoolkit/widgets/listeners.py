@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from tqdm import tqdm
 
 from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.common.interrupts import calm_interrupt
 from nbtoolkit.common.kernel import in_notebook
 from nbtoolkit.events import Event, Listener, Note, Progress, Step, TrainingStarted
 
 if TYPE_CHECKING:
+    from nbtoolkit.runs.run import Run
     from nbtoolkit.training.background import Background
 
 ProgressOption = Literal["auto"] | Listener | None
@@ -31,7 +33,8 @@ def listening(progress: ProgressOption) -> Iterator[Listener]:
     """Give the listener for `progress`, and close it after the block if it is one of ours."""
     listener = listener_for(progress)
     try:
-        yield listener
+        with calm_interrupt():
+            yield listener
     finally:
         if progress == "auto":
             listener.close()
@@ -50,6 +53,13 @@ def listener_for(progress: ProgressOption) -> Any:
 
         return NotebookProgress()
     return TerminalProgress()
+
+
+def with_its_curve(run: Run, listener: Listener) -> Run:
+    """Return `run`. If it had finished earlier, so that no step was reported, a notebook shows its dashboard now."""
+    if show_finished := getattr(listener, "show_finished", None):
+        show_finished(run)
+    return run
 
 
 def steps_as_bars(listener: Listener) -> Listener:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.recipe import Recipe
+from nbtoolkit.widgets.setting_labels import FIELD_LABELS
+from nbtoolkit.widgets.wording import value_in_words
 
 if TYPE_CHECKING:
     from nbtoolkit.model.handle import Model
@@ -107,7 +109,8 @@ class PanelLink:
         for name, in_panel in self._panel_fields.items():
             in_use = getattr(resolved, name)
             if in_panel not in (earlier_fields.get(name), in_use):
-                changes.append(f"{name} is {in_use}, where the panel has {in_panel}")
+                then, now = value_in_words(in_use), value_in_words(in_panel)
+                changes.append(f'"{FIELD_LABELS[name]}" was {then}, and is now {now}')
         if not changes:
             return ""
         return f"{subject} differs from the panel: {'; '.join(changes)}. To use the panel's settings, {self._advice}."

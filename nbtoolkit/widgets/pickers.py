@@ -23,8 +23,8 @@ from nbtoolkit.widgets.wording import PICKER_LABELS, for_widgets
 MachineLike = Machine | PathLike | None
 """A Machine, its file, or a name such as "colab-t4". None is this computer."""
 
-_QUANTIZATION_SIZES = {"none": "full size", "nf4": "4 bits, recommended", "fp4": "4 bits", "int8": "8 bits"}
-_SUPPORT_REMARKS = {"native": "", "emulated": " · slow here", "unavailable": " · unavailable"}
+_QUANTIZATION_SIZES = {"none": "full size", "nf4": "4 bits (QLoRA)", "fp4": "4 bits", "int8": "8 bits"}
+_SUPPORT_REMARKS = {"native": "", "emulated": " · slow on this device", "unavailable": " · unavailable"}
 
 
 class MachinePanel(Panel):
@@ -162,7 +162,7 @@ class _Picker(MachinePanel):
             options = self._options()
             explanation = self._explain(self.value)
             text = for_widgets(explanation.text)
-            reason = markup.notice("warning", text) if explanation.is_warning else markup.muted(text)
+            reason = markup.notice("warning", text) if explanation.is_warning else markup.muted(markup.prose(text))
         except ToolkitError as error:
             problem = message_of(error)
         options.setdefault(self.value, f"{self.value}: unavailable")
@@ -332,7 +332,7 @@ class QuantizationSelector(_Selector):
         return hardware.quantization_support(self.machine, self._device_id(), method)
 
     def _options(self) -> dict[str, str]:
-        options = {"auto": "auto → only if needed to fit" if self._can_quantize() else "auto → none"}
+        options = {"auto": "auto → nf4, only if memory is short" if self._can_quantize() else "auto → none"}
         for method in QUANTIZATIONS:
             remark = _SUPPORT_REMARKS[self._support(method).level]
             options[method] = f"{method} · {_QUANTIZATION_SIZES[method]}{remark}"

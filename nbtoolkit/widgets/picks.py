@@ -20,7 +20,7 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import PathLike, user_path, write_text
 from nbtoolkit.common.messages import message_of
 from nbtoolkit.widgets.base import set_visible
-from nbtoolkit.widgets.wording import for_widgets
+from nbtoolkit.widgets.wording import for_widgets, value_in_words
 
 FORMAT = 1
 _FORMAT_KEY = "nbtoolkit_picks"
@@ -181,8 +181,4 @@ def _parse_file(path: Path, content: bytes) -> dict[str, dict[str, _StoredPick]]
 
 def _listed(picked: Mapping[str, object], labels: Mapping[str, str]) -> str:
     """Picks as text, such as "Dtype bf16, LoRA rank 8"."""
-    parts = []
-    for name, value in picked.items():
-        shown = "left open" if value in (None, "") else value
-        parts.append(f"{labels.get(name, name)} {shown}")
-    return ", ".join(parts)
+    return ", ".join(f"{labels.get(name, name)} {value_in_words(value)}" for name, value in picked.items())

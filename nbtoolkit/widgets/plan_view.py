@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 import ipywidgets
 
 from nbtoolkit import hardware
 from nbtoolkit.common import markup
+from nbtoolkit.common.units import format_bytes
 from nbtoolkit.hardware import Machine
 from nbtoolkit.pretrained.hub import SUGGESTED
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.widgets.base import Panel, hidden_line, set_visible, wrapping_row
-from nbtoolkit.widgets.wording import for_widgets
+from nbtoolkit.widgets.gauge import MemoryGauge
+from nbtoolkit.widgets.setting_labels import FIELD_LABELS
+from nbtoolkit.widgets.wording import for_widgets, value_in_words
 
 if TYPE_CHECKING:
     from nbtoolkit.data import Data
@@ -21,22 +23,24 @@ if TYPE_CHECKING:
 
 
 class PlanView(Panel):
-    """A plan's verdict, memory bar and time, with buttons that unfold its reasons and the suggested models."""
+    """A plan's verdict and time above the panel's gauge, with buttons that unfold its reasons, memory and models."""
 
     plan: Plan | None = None
-    _shown: Plan | None = None
-    """`plan` in the widgets' words. It is kept so that drawing it again does not work its time out again."""
 
-    def __init__(self) -> None:
+    def __init__(self, gauge: MemoryGauge) -> None:
         super().__init__()
+        self.layout.margin = "10px 0 0"
         self.verdict = ipywidgets.HTML(markup.muted("Reading the model's config…"))
         self.reasons = hidden_line()
+        self.memory = hidden_line()
         self.suggestions = hidden_line()
         toggles = [
             _toggle_for(self.reasons, "Why these settings"),
-            _toggle_for(self.suggestions, "Suggested models, and which fit"),
+            _toggle_for(self.memory, "What takes the memory"),
+            _toggle_for(self.suggestions, "Which other models fit"),
         ]
-        self.show(self.verdict, wrapping_row(toggles), self.reasons, self.suggestions)
+        buttons = wrapping_row(toggles, margin="6px 0 0")
+        self.show(self.verdict, gauge, buttons, self.reasons, self.memory, self.suggestions)
 
     @property
     def concern(self) -> str:
@@ -49,17 +53,17 @@ class PlanView(Panel):
 
     def update(self, recipe: Recipe, data: Data | None, machine: Machine | None) -> None:
         """Plan again, and show the plan or the error. `machine` is None for this computer as it is now."""
-        self.plan = self._shown = None
+        self.plan = None
         self.guarded(self._plan_and_draw)(recipe, data, machine or hardware.probe(trials=False))
         if self.plan is None:
-            self.verdict.value = ""
-            self.reasons.value = ""
+            for line in (self.verdict, self.reasons, self.memory):
+                line.value = ""
 
     def refresh(self) -> None:
         """Draw the same plan again: its time follows the steps that have been measured."""
-        plan = self._shown  # The gauge's thread calls this, also while `update` replaces the plan.
+        plan = self.plan  # The gauge's thread calls this, also while `update` replaces the plan.
         if plan:
-            self.verdict.value = plan.summary_html()
+            self.verdict.value = _verdict_html(plan)
 
     def summary(self) -> str:
         return self.plan.verdict if self.plan else ""
@@ -70,8 +74,8 @@ class PlanView(Panel):
 
         try:
             self.plan = make_plan(recipe, data, machine, occupancy(machine))
-            self._shown = _plan_for_widgets(self.plan)
-            self.reasons.value = self._shown.reasons_html()
+            self.reasons.value = _reasons_html(self.plan)
+            self.memory.value = _memory_html(self.plan)
             self.refresh()
         finally:
             self._draw_suggestions(recipe, machine)
@@ -88,15 +92,48 @@ class PlanView(Panel):
         table = FitTable(recipes, [(machine, occupancy(machine))])
         rows = [(name, in_brief(plans[0], timed=False)) for name, plans in zip(SUGGESTED, table.cells, strict=True)]
         self.suggestions.value = markup.table(
-            rows, ("Model", "The least memory that it needs, and what its plan gives up")
+            rows, ("Model", "Whether it fits with these settings, and the least memory that it needs")
         )
 
 
-def _plan_for_widgets(plan: Plan) -> Plan:
-    """A copy of a plan whose messages name the widgets' controls."""
-    reasons = {name: for_widgets(reason) for name, reason in plan.reasons.items()}
-    warnings = tuple(map(for_widgets, plan.warnings))
-    return dataclasses.replace(plan, verdict=for_widgets(plan.verdict), warnings=warnings, reasons=reasons)
+def _verdict_html(plan: Plan) -> markup.Html:
+    """Whether the plan fits, its warnings, its time, and the size of the model and of the run."""
+    lines = [markup.notice("ok" if plan.fits else "error", for_widgets(plan.verdict))]
+    lines += [markup.notice("warning", for_widgets(warning)) for warning in plan.warnings]
+    if plan.fits:
+        lines.append(markup.notice("info", plan.to_dict()["time"]))
+    count = plan.blueprint.anatomy.parameters
+    size = f"{count / 1e9:.3g} billion" if count >= 999.5e6 else f"{count / 1e6:.3g} million"
+    sizes = [f"The model has {size} parameters"]
+    if plan.memory.download_bytes:
+        sizes.append(f"{format_bytes(plan.memory.download_bytes)} must be downloaded")
+    if plan.steps:
+        sizes.append(f"training takes {plan.steps:,} steps")
+    return markup.tag("div", *lines, markup.notice("info", "; ".join(sizes) + "."))
+
+
+def _reasons_html(plan: Plan) -> markup.Html:
+    """A table of the settings that the plan decided, by their labels."""
+    rows = []
+    for name, label in FIELD_LABELS.items():
+        if name in plan.reasons:
+            value = plan.devices if name == "device" else getattr(plan, name)
+            rows.append((label, value_in_words(value), markup.prose(for_widgets(plan.reasons[name]))))
+    return markup.table(rows, ("Setting", "Value", "Why"))
+
+
+def _memory_html(plan: Plan) -> markup.Html:
+    """A table of the parts of the plan's memory."""
+    memory = plan.memory
+    totals = {
+        "Predicted peak in training": memory.peak_bytes,
+        "Peak while loading": memory.loading_bytes,
+        "RAM besides": memory.host_bytes,
+        "Available": memory.available_bytes,
+    }
+    rows: list[tuple[str, str]] = [(name, format_bytes(size)) for name, size in memory.parts().items()]
+    rows += [(markup.tag("b", name), format_bytes(size)) for name, size in totals.items() if size]
+    return markup.table(rows, ("Memory", "Size"))
 
 
 def _toggle_for(content: ipywidgets.HTML, label: str) -> ipywidgets.ToggleButton:

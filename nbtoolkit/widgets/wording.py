@@ -25,9 +25,9 @@ CONTROL_LABELS = {
     "ignore": "Ignore",
     "parse_chat": "Read texts in a chat format as conversations",
     # The chat has those of `generate`.
-    "max_new_tokens": "Most tokens",
+    "max_new_tokens": "Max new tokens",
     "temperature": "Temperature",
-    "top_p": "Top p",
+    "top_p": "Top-p",
     # The Workbench has one of `export`.
     "format": "Format",
 }
@@ -43,12 +43,21 @@ def for_widgets(message: str) -> str:
     return worded(message, _WidgetFrontEnd()).strip()
 
 
-@functools.cache
-def _labels() -> dict[str, str | None]:
-    """Each setting that the widgets offer, with its label. The fields under "More settings" have none."""
-    from nbtoolkit.recipe import FIELDS, LABELS  # A SetupPanel has no Recipe, and need not load it.
+def value_in_words(value: object) -> str:
+    """A setting's value for a sentence, without Python's None and brackets."""
+    if isinstance(value, dict):
+        value = [f"{name}={item}" for name, item in value.items()]
+    if isinstance(value, list | tuple):
+        value = ", ".join(map(str, value))
+    return "not set" if value in (None, "") else str(value)
 
-    return {**dict.fromkeys(FIELDS), **LABELS, **CONTROL_LABELS}
+
+@functools.cache
+def _labels() -> dict[str, str]:
+    """Each setting that the widgets offer, with its label."""
+    from nbtoolkit.widgets.setting_labels import FIELD_LABELS  # A SetupPanel has no Recipe, and need not load it.
+
+    return FIELD_LABELS | CONTROL_LABELS
 
 
 class _WidgetFrontEnd:
@@ -68,6 +77,8 @@ class _WidgetFrontEnd:
 
 def _instruction(setting: Setting) -> str:
     """Tell the user to change a setting, as in `set "Dtype" to bf16`."""
+    from nbtoolkit.widgets.setting_labels import MORE_LABELS
+
     name = setting.name
     value = _value(setting)
     if name in _CHECKBOXES:
@@ -83,7 +94,7 @@ def _instruction(setting: Setting) -> str:
         words = f"set {_control(name)}"
     else:
         words = f"{setting.verb} {_control(name)}"
-    return words if _labels()[name] else f'{words} under "{MORE_SETTINGS}"'
+    return f'{words} under "{MORE_SETTINGS}"' if name in MORE_LABELS else words
 
 
 def _mention(setting: Setting) -> str:
@@ -105,6 +116,5 @@ def _value(setting: Setting) -> str | None:
 
 
 def _control(name: str) -> str:
-    """A control's label in quotes. The fields under "More settings" go by their own names."""
-    label = _labels()[name]
-    return f'"{label}"' if label else name
+    """A control's label in quotes."""
+    return f'"{_labels()[name]}"'

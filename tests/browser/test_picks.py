@@ -77,7 +77,7 @@ def test_an_argument_that_is_edited_wins(notebook):
 
 def test_a_pick_after_the_plan_is_named_by_the_panel_and_by_train(notebook):
     notebook.enter("panel", "LoRA rank", "2")
-    said = re.compile(r"The loaded model differs.*is 16, where the panel has 2.*cell with `plan = nbt\.plan")
+    said = re.compile(r"The loaded model differs.*was 16, and is now 2.*cell with plan = nbt\.plan")
     notebook.shows("panel", said)
     notebook.run("train")
     notebook.shows("train", said)
@@ -96,7 +96,7 @@ def test_a_pick_during_run_all_is_trained_or_named(notebook):
     hold.unlink()
     notebook.until_idle()
     for cell in ("panel", "train"):
-        notebook.shows(cell, "lora_rank is 16, where the panel has 2")
+        notebook.shows(cell, '"LoRA rank" was 16, and is now 2')
 
 
 def test_a_refused_value_stands_beside_its_box_and_blocks_training(notebook):

@@ -32,7 +32,7 @@ def test_it_shows_the_curve_speed_and_gauge_of_an_sft_trainer(tiny_model, device
     assert f"{losses[2]:.3f} to {losses[6]:.3f} in 6 steps" in dashboard.chart.value
     for words in (
         "Finished · step 6 of 6",
-        f"evaluation loss {logged(trainer, 'eval_loss')[6]:.3f}",
+        f"held-out loss {logged(trainer, 'eval_loss')[6]:.3f}",
         "tokens a second",
     ):
         assert words in dashboard.status.value

@@ -86,8 +86,8 @@ def test_base_and_tuned_each_have_their_own_history(model):
     chat.send("More")
     first = nbt.generate(model, "Hello", max_new_tokens=8, adapter=False)
     own = [chat.messages[0], {"role": "assistant", "content": first}, chat.messages[2]]
-    assert chat._turns[1]["Base"] == nbt.generate(model, own, max_new_tokens=8, adapter=False)
-    assert chat._turns[1]["Base"] != nbt.generate(model, chat.messages[:3], max_new_tokens=8, adapter=False)
+    assert chat._turns[1].answers["Base"] == nbt.generate(model, own, max_new_tokens=8, adapter=False)
+    assert chat._turns[1].answers["Base"] != nbt.generate(model, chat.messages[:3], max_new_tokens=8, adapter=False)
 
 
 def test_the_history_is_sent_only_if_training_had_one(tiny_model):

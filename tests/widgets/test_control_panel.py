@@ -84,9 +84,9 @@ def test_a_setting_without_a_control_is_shown_and_can_be_set_and_cleared(tiny_mo
         return nbt.ControlPanel(model=tiny_model(), max_steps=5, remember="picks.json")
 
     panel = made()
-    assert "Epochs is not used while max_steps is 5" in panel.static_html() and "max_steps" in repr(panel)
+    assert "Number of steps&quot; is 5" in panel.static_html() and "max_steps" in repr(panel)
     panel.more.clear_buttons["max_steps"].click()
-    assert panel.value.max_steps is None and "Epochs is not used" not in panel.static_html()
+    assert panel.value.max_steps is None and "Not used while" not in panel.static_html()
     for name, entry in {"lora_targets": "q_proj, v_proj", "output_dir": "2024", "seed": "-1"}.items():
         panel.more.choice.value = name
         panel.settings[name].value = entry

@@ -11,12 +11,12 @@ def test_it_shows_progress_time_left_speed_and_the_curve():
     dashboard(TrainingStarted("runs/x", "cpu", 100, losses=(3.0,), predicted_peak_bytes=2**30))
     dashboard(Step(2, 100, 2.5, 1e-3, tokens=600, seconds=2.0, eval_loss=2.75))
     dashboard(Note("<script>", "warning"))
-    for words in ("step 2 of 100", "loss 2.500", "evaluation loss 2.750", "300 tokens a second", "3 min 16 s left"):
+    for words in ("step 2 of 100", "loss 2.500", "held-out loss 2.750", "300 tokens a second", "3 min 16 s left"):
         assert words in dashboard.status.value
     assert dashboard.bar.value == 2 and "3.000 to 2.500 in 2 steps" in dashboard.chart.value
     assert dashboard.gauge.predicted_peak == 2**30 and "&lt;script&gt;" in dashboard.notes.value
     dashboard.finish()
-    assert repr(dashboard).startswith("Stopped") and "paused" in repr(dashboard.gauge)
+    assert repr(dashboard).startswith("Stopped") and "when training ended" in repr(dashboard.gauge)
 
 
 def test_the_buttons_stop_and_resume_a_background_run(tiny_model):
