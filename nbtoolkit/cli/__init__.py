@@ -29,6 +29,7 @@ COMMANDS = {
     ),
     "plan": ("training", "resolve a recipe for a machine and say whether it fits"),
     "data": ("data", "show what would be trained on"),
+    "audit": ("data", "find duplicates, contradictions, leaks and wrong labels in the data"),
     "train": ("training", "fine-tune a model"),
     "generate": ("model", "answer prompts with a model or a run"),
     "evaluate": ("model", "score a run against what came before it, and against cheap baselines"),

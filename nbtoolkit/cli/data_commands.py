@@ -1,9 +1,10 @@
-"""The `data` command, which shows what was read from a file and what would be trained on."""
+"""The commands on a data file: `data` shows what would be trained on, and `audit` what is wrong with it."""
 
 from __future__ import annotations
 
 import argparse
 import math
+import os
 from typing import NamedTuple
 
 from nbtoolkit.cli import Outcome
@@ -19,7 +20,10 @@ from nbtoolkit.cli.terminal import Terminal
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, one_of
 from nbtoolkit.data import Data
+from nbtoolkit.data.auditing import audit, with_cheap_checks
+from nbtoolkit.data.auditing.findings import KINDS, checked_audit_path
 from nbtoolkit.data.preview import Passage, abridged
+from nbtoolkit.data.records import counted
 from nbtoolkit.data.report import Report
 from nbtoolkit.data.rows import printable, turns
 from nbtoolkit.methods import likely_method, method_named
@@ -65,13 +69,54 @@ def run_data(args: argparse.Namespace) -> Outcome:
         view = _view_with_model(data, recipe.replace(method=method or likely_method(data)), args.rows, args.terminal)
     else:
         view = _view_without_model(data, args.rows, needs_answers)
-    report = view.report if test_data is None else view.report.with_test(data, test_data)
+    report = with_cheap_checks(view.report, data, test_data)
 
-    paragraphs = [args.terminal.shown(report, report.warnings())]
+    paragraphs = [report.to_text(args.terminal.worded)]
     if len(data.skipped) > _SKIPPED_IN_REPORT:
         paragraphs.append("\n".join(["Skipped:", *map(args.terminal.worded, data.skipped)]))
     paragraphs += view.paragraphs
     return Outcome(printable("\n\n".join(paragraphs)), report.to_dict() | view.json_fields)
+
+
+def add_audit_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a file, a folder or the name of a Hub data set")
+    parser.add_argument("--test", "--held-out", metavar="FILE", help="find this file's rows that are also in the data")
+    parser.add_argument("--output", metavar="FILE", help="save every finding, as .csv, .jsonl, .json or .html")
+    parser.add_argument("--cleaned", metavar="FILE", help="save the data without the rows of --drop, as .jsonl")
+    parser.add_argument(
+        "--drop",
+        action="append",
+        choices=KINDS,
+        help="a kind of finding to leave out of --cleaned; give the flag once for each (default: duplicates and leaks)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace files that nbtoolkit did not write")
+    add_reading_arguments(parser)
+
+
+def run_audit(args: argparse.Namespace) -> Outcome:
+    if args.drop and not args.cleaned:
+        raise ToolkitError("--drop never changes your file. Add --cleaned FILE.jsonl, to save the other rows there.")
+    if args.output:
+        checked_audit_path(args.output)
+    paths = [os.path.realpath(os.path.expanduser(path)) for path in (args.output, args.cleaned) if path]
+    inputs = {os.path.realpath(os.path.expanduser(path)) for path in (args.file, args.test) if path}
+    if len(set(paths) - inputs) < len(paths):
+        raise ToolkitError("--output and --cleaned each need a file of their own, which is not one of the data.")
+    data = data_from(args.file, args, None)
+    test_data = data_from(args.test, args, None) if args.test else None
+    with args.terminal.progress() as progress:
+        found = audit(data, test_data, progress=progress)
+
+    paragraphs = [found.to_text(args.terminal.worded)]
+    if args.output:
+        paragraphs.append(f"Saved the findings to {found.save(args.output, overwrite=args.overwrite)}.")
+    if args.cleaned:
+        kept = data.without(found.to_drop(*args.drop or ()))
+        path = kept.save(args.cleaned, overwrite=args.overwrite)
+        paragraphs.append(f"Saved {counted(len(kept), 'row')} of {len(data):,} to {path}.")
+    if found.findings and not paths:
+        paragraphs.append("Nothing was changed. --output FILE saves all findings, and --cleaned FILE the other rows.")
+    return Outcome("\n\n".join(paragraphs), found.to_dict())
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -97,8 +142,8 @@ def _view_without_model(data: Data, row_count: int, needs_answers: bool | None) 
     rows = list(data[:row_count])
     paragraphs = []
     for index, row in enumerate(rows):
-        lines = [f"{role}: {abridged(text)}" for role, text in turns(row)]
-        paragraphs.append("\n".join([f"data[{index}]", *lines]))
+        lines = [f"{role}: {abridged(text)}" for role, text in turns(row) + data.rejected_turns(index)]
+        paragraphs.append("\n".join([str(data.places[index]), *lines]))
     paragraphs.append("Add --model NAME to see the trained tokens and the lengths.")
     return _DataView(report, paragraphs, {"sample": rows})
 

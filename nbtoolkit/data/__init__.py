@@ -1,7 +1,8 @@
 """Reading training data, and turning it into the tokens that are trained on. Imports neither torch nor transformers.
 
 `readers/` turns a source's bytes into records, and `layouts/` turns records into rows, which a `Data` holds. `chat/`
-turns rows into tokens and back. `report.py` and `preview.py` show the result before any weights load.
+turns rows into tokens and back. `report.py` and `preview.py` show the result before any weights load,
+and `auditing/` looks for faults in the rows.
 """
 
 from nbtoolkit.data.chat.chat_format import ChatFormat

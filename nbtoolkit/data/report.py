@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nbtoolkit.data.chat.row_kinds import RowDict
 from nbtoolkit.data.messages import has_content, is_answer
 from nbtoolkit.data.places import ROWS_NAMED, Places
 from nbtoolkit.data.records import IN_MEMORY, counted, rows_of
-from nbtoolkit.data.rows import Data, Origin, count_overlap, find_duplicates, printable, scrolling
+from nbtoolkit.data.rows import Data, Origin, find_duplicates, printable, scrolling
 
 Findings = dict[str, np.ndarray]
 """For each kind of finding, the indices of the rows that have it."""
@@ -67,10 +67,6 @@ class Report:
     def of(cls, data: Data) -> Report:
         """The report that needs no tokenizer."""
         return cls(data.origin, data.places, content_findings(data))
-
-    def with_test(self, train: Data, test: Data) -> Report:
-        """The report with a count of the test rows whose prompts are also in the training data."""
-        return replace(self, test_rows=len(test), test_rows_in_train=count_overlap(train, test))
 
     @property
     def rows(self) -> int:

@@ -176,6 +176,11 @@ class Data:
         """The place and cause of each record that ``on_error="skip"`` left out."""
         return self.origin.skipped
 
+    @property
+    def size_in_bytes(self) -> int:
+        """About how much text the rows and their other columns hold."""
+        return int(self._lines.nbytes + self._extras.nbytes)
+
     @functools.cached_property
     def extras(self) -> list[dict[str, JsonValue]]:
         """For each row, the columns that are not trained on. A preference pair's other side is under "rejected"."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ipywidgets
@@ -12,9 +13,9 @@ from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.data import Data
+from nbtoolkit.data.auditing import with_cheap_checks
 from nbtoolkit.data.loading import load_for, load_for_any
 from nbtoolkit.data.preview import Passage, Preview, abridged
-from nbtoolkit.data.report import Report
 from nbtoolkit.events import Listener, ignore
 from nbtoolkit.methods import likely_method, method_named
 from nbtoolkit.recipe import Recipe, as_recipe
@@ -36,7 +37,7 @@ class DataPreview(Panel):
     model: a name, a folder, a Recipe, a Plan or a Model. The last three also bring their method, chat template, new
         tokens and `start_from`.
     max_length: where rows are cut, in place of the Recipe's.
-    test: test rows. The report counts those that are also in `data`.
+    test: test rows. The report counts those that are also in `data`, or nearly so.
     progress: a function that receives events while the rows are read and tokenised.
 
     >>> nbt.DataPreview(data, recipe, test=held_out).findings
@@ -68,16 +69,16 @@ class DataPreview(Panel):
         tokenizer = getattr(model, "tokenizer", None)
         reasoning = getattr(model, "chosen_reasoning", None)
         preview = preview_training(recipe, rows, tokenizer=tokenizer, reasoning=reasoning, progress=progress)
-        report = preview.report
-        if test is not None:
-            report = report.with_test(rows, _read_rows(test, method, ignore))
+        report = with_cheap_checks(preview.report, rows, None if test is None else _read_rows(test, method, ignore))
+        if rows is data:
+            report = replace(report, already_shown=rows.origin)
 
         super().__init__()
         self._preview = preview
         self.findings = report
         self.row = ipywidgets.HTML()
         histogram = ipywidgets.HTML(_length_histogram(preview))
-        report_card = ipywidgets.HTML(_ReportForWidgets(**vars(report))._repr_html_())
+        report_card = ipywidgets.HTML(report.to_html(for_widgets))
         self.show(self._make_pager(), self.row, histogram, report_card)
         self.observe(self.guarded(self._draw), "index")
         self._draw()
@@ -107,13 +108,6 @@ class DataPreview(Panel):
         self.number.value = self.index + 1
         self.previous.disabled = self.index == 0
         self.next.disabled = self.index == len(self._preview) - 1
-
-
-class _ReportForWidgets(Report):
-    """A report whose warnings name the widgets' controls."""
-
-    def warnings(self) -> list[str]:
-        return [for_widgets(warning) for warning in super().warnings()]
 
 
 def _recipe_of(model: object) -> Recipe:
@@ -164,7 +158,7 @@ def _length_histogram(preview: Preview) -> markup.Html:
     else:
         axes.locator_params(axis="y", integer=True)
     axes.locator_params(axis="x", integer=True)
-    axes.axvline(max_length + 0.5, color=markup.RED, linestyle="--", linewidth=1.2, label=f"max_length {max_length:,}")
+    axes.axvline(max_length + 0.5, color=markup.RED, linestyle="--", linewidth=1.2, label=f"Cut at {max_length:,}")
     longest = int(preview.uncut_lengths.max())
     description = f"Histogram of row lengths. The longest has {longest:,} tokens; the cut-off is {max_length:,}."
     return charts.to_html(axes, description)

@@ -26,7 +26,7 @@ _SHORT_WORDS = 8
 _SHORT_CHARACTERS = 80
 _IDENTIFIER = re.compile(r"[^\W_]+(_[^\W_]+)+")
 # Scripts that have no spaces between words, and about how many characters make a word in each.
-_UNSPACED_SCRIPTS = (
+UNSPACED_SCRIPTS = (
     (re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"), 2),  # Chinese characters
     (re.compile("[\u3040-\u30ff\uff66-\uff9f]"), 3),  # Kana
     (re.compile("[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff]"), 5),  # Thai, Lao, Tibetan, Burmese and Khmer
@@ -106,7 +106,7 @@ def word_count(text: str) -> float:
     """About how many words a text has, in any script."""
     words = 0.0
     if not text.isascii():
-        for script, characters_in_a_word in _UNSPACED_SCRIPTS:
+        for script, characters_in_a_word in UNSPACED_SCRIPTS:
             text, characters = script.subn("", text)
             words += characters / characters_in_a_word
     return words + len(text.split())
