@@ -83,9 +83,8 @@ class Chat(Panel):
         self._turns: list[Turn] = []
         self._transcript = ipywidgets.HTML()
         self._entry = MessageBox(self.guarded(self._submit))
-        self.show(
-            self._transcript, self._make_entry_row(), *self._make_system_box(), *self._make_options(sends_history)
-        )
+        controls = [self._make_entry_row(), *self._make_system_box(), *self._make_options(sends_history)]
+        self.show(self._transcript, *controls)
         self._draw()
 
     @property
@@ -266,6 +265,9 @@ class MessageBox(ipywidgets.Text):
     A browser holds back a box's changes until the kernel has dealt with the previous one, but lets Enter overtake them.
     So an emptied box does not report each letter, but only its whole text, which then comes right after the Enter.
     """
+
+    value: str
+    continuous_update: bool
 
     def __init__(self, on_message: Callable[[str], None]) -> None:
         super().__init__(

@@ -78,7 +78,7 @@ def test_a_device_that_the_new_machine_lacks_is_marked():
     device.machine = "binder"
     assert device.value == "cuda:5" and "no device" in device.problem.value and quantization.problem.value
     device.value = "auto"
-    assert not quantization.problem.value and "only if needed to fit" in repr(quantization)
+    assert not quantization.problem.value and "only if memory is short" in repr(quantization)
 
 
 def test_falling_back_to_the_cpu_is_shown_with_the_fix():

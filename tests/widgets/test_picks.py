@@ -70,7 +70,7 @@ def test_train_names_a_pick_that_came_after_loading(panel):
     shown.settings["lora_rank"].value = "4"
     nbt.train(model, colours(), progress=events)
     for text in (events.notes, shown.outdated.value):
-        assert "lora_rank is 16, where the panel has 4." in text and "seed" not in text
+        assert "was 16, and is now 4." in text and "seed" not in text
     shown.picks.reset.click()
     assert not shown.outdated.value
 
