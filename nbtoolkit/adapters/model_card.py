@@ -18,9 +18,10 @@ def model_card(
     tags: Sequence[str],
     base: str,
     facts: Mapping[str, object],
-    loader: str,
+    loader: str | None,
     trained: TrainedAdapter,
     supplies_system: bool,
+    serving: Sequence[str] = (),
 ) -> str:
     """The Markdown of a model card, with the YAML header that the Hub reads.
 
@@ -28,8 +29,9 @@ def model_card(
         library: The Hub's name for the library that loads the model, such as "peft".
         base: The base model's Hub name or folder. Of a folder, only the last part is shown.
         facts: Further names and values to list. A value of None is left out.
-        loader: A line of Python that loads the model.
+        loader: A line of Python that loads the model. None for a file that only servers load.
         supplies_system: Whether the saved chat template adds the system prompt of training by itself.
+        serving: The paragraphs that say how to serve it.
     """
     header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["lora", *tags, "nbtoolkit"]}
     if not peft_adapter.is_path(base):
@@ -42,8 +44,9 @@ def model_card(
         f"# {title}",
         "Trained with nbtoolkit.",
         "\n".join(fact_lines),
-        f"Load it with `{loader}` and the tokenizer in this folder.",
+        *([f"Load it with `{loader}` and the tokenizer in this folder."] if loader else []),
         *_how_to_prompt(trained, supplies_system),
+        *serving,
     ]
     return "\n\n".join(paragraphs) + "\n"
 

@@ -44,6 +44,13 @@ def require_space(folder: Path, size: int) -> None:
         )
 
 
+def is_card(path: Path) -> bool:
+    """Whether this is a model card with nbtoolkit's tag."""
+    with contextlib.suppress(OSError):
+        return "- nbtoolkit" in path.read_text(encoding="utf-8", errors="replace").splitlines()
+    return False
+
+
 def _why_protected(path: Path, source: ExportSource) -> str | None:
     """Why `path` must never be replaced, such as "holds a training run". None if it may be."""
     from huggingface_hub.constants import HF_HUB_CACHE
@@ -95,8 +102,7 @@ def _is_export(path: Path) -> bool:
     """Whether this is a GGUF file, a Modelfile, or a folder whose model card has nbtoolkit's tag."""
     with contextlib.suppress(OSError):
         if path.is_dir():
-            card = (path / "README.md").read_text(encoding="utf-8", errors="replace")
-            return "- nbtoolkit" in card.splitlines()
+            return is_card(path / "README.md")
         with path.open("rb") as file:
             return file.read(8).startswith((b"GGUF", b"FROM ./"))
     return False

@@ -19,6 +19,7 @@ from nbtoolkit.common.files import JsonObject, WriteError
 from nbtoolkit.common.messages import in_code
 from nbtoolkit.common.units import GIB
 from nbtoolkit.events import Listener, Note
+from nbtoolkit.exporters import serving
 from nbtoolkit.exporters.destination import require_space
 from nbtoolkit.exporters.jinja_template import ExportPrompts, template_as_trained
 from nbtoolkit.exporters.merging import Merger
@@ -48,7 +49,8 @@ def write_adapter(source: ExportSource, folder: Path, progress: Listener) -> Non
         _write_training_facts(source, folder)
     _save_tokenizer(source, folder)
     loader = how_to_load(source.layer_paths, names_its_base=not is_local)
-    _write_card(source, folder, title="LoRA adapter", library="peft", loader=loader, more_facts={})
+    card = card_text(source, "LoRA adapter", library="peft", loader=loader, serving=serving.for_adapter(source))
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def remember_base(source: ExportSource, folder: Path) -> None:
@@ -110,14 +112,15 @@ def write_merged(source: ExportSource, folder: Path, progress: Listener, *, prec
     _write_config(source, folder, dtype)
     _write_generation_config(source, folder)
     _save_tokenizer(source, folder)
-    _write_card(
+    card = card_text(
         source,
-        folder,
-        title="Fine-tuned model",
+        "Fine-tuned model",
         library="transformers",
         loader=f"{auto_class(source.layer_paths)}.from_pretrained(folder)",
+        serving=serving.for_merged(source),
         more_facts={"merged into": f"the {base} weights", "precision": precision},
     )
+    (folder / "README.md").write_text(card, encoding="utf-8")
 
 
 def _layout_in(dtype: torch.dtype, layout: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -195,21 +198,28 @@ def _save_tokenizer(source: ExportSource, folder: Path) -> None:
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 
-def _write_card(
-    source: ExportSource, folder: Path, *, title: str, library: str, loader: str, more_facts: dict[str, str]
-) -> None:
+def card_text(
+    source: ExportSource,
+    title: str,
+    *,
+    library: str,
+    loader: str | None,
+    serving: list[str],
+    more_facts: Mapping[str, str] | None = None,
+) -> str:
+    """The model card of an export. `model_card` describes the arguments."""
     recipe = source.recipe
-    text = model_card(
+    return model_card(
         title,
         library=library,
         tags=[] if source.peft_adapter else [recipe.method],
         base=recipe.model,
-        facts={"revision": recipe.revision, "quantization in training": recipe.quantization, **more_facts},
+        facts={"revision": recipe.revision, "quantization in training": recipe.quantization, **(more_facts or {})},
         loader=loader,
         trained=source.trained,
         supplies_system=True,
+        serving=serving,
     )
-    (folder / "README.md").write_text(text, encoding="utf-8")
 
 
 # The safetensors format

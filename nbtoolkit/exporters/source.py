@@ -24,6 +24,7 @@ from nbtoolkit.adapters.portable import layer_paths, renamed
 from nbtoolkit.adapters.trained_adapter import BaseModel, TrainedAdapter
 from nbtoolkit.common import messages
 from nbtoolkit.common.errors import ToolkitError, not_one_of
+from nbtoolkit.common.files import JsonObject
 from nbtoolkit.common.messages import if_offered, message_of, setting
 from nbtoolkit.data import ChatFormat
 from nbtoolkit.data.messages import ChatMessage
@@ -55,7 +56,7 @@ if TYPE_CHECKING:
 EXPORT_AS_ADAPTER = setting('format="adapter"', verb="export with")
 """The way out of any trouble with the base model's files, which an adapter does not need."""
 
-_EXPORT_OPTIONS = ("format", "precision", "base", "overwrite", "check", "check_data", "llama_cpp")
+_EXPORT_OPTIONS = ("format", "precision", "base", "overwrite", "check", "check_data", "llama_cpp", "schema")
 # The Recipe fields that `export` may change. It says base_model for `model`, which is its own first argument.
 _CHANGES = ("base_model", "revision", "trust_remote_code", "device")
 
@@ -81,6 +82,8 @@ class ExportSource:
     peft_adapter: PeftAdapter | None = None
     is_for_upload: bool = False
     """If so, the files say nothing of this computer's folders, and of the rows only what prompting needs."""
+    schema: JsonObject | None = None
+    """The JSON Schema that the user gave for the request in the card."""
 
     # The base model
 

@@ -62,7 +62,7 @@ def compose(source: ExportSource, name: str, progress: Listener, file: GgufFile 
     lines += [f'PARAMETER stop "{token}"' for token in stop_tokens if token.isprintable()]
     # Ollama would otherwise sample and penalise repeats, which `generate` does not.
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
-    lines.append(f"PARAMETER num_ctx {_context_length(source, file)}")
+    lines.append(f"PARAMETER num_ctx {context_length(source, file)}")
     if prompt_template := source.trained.worded_template:
         lines.append(f"# Write each message in the prompt template of training: {one_line(prompt_template)}")
     return "\n".join(lines) + "\n"
@@ -111,8 +111,8 @@ def _template(source: ExportSource, file: GgufFile | None, system_variable: str,
     return translated(tools=False)
 
 
-def _context_length(source: ExportSource, file: GgufFile | None) -> int:
-    """Ollama's `num_ctx`: the longest row, and room for an answer. Ollama cuts a longer prompt without a word."""
+def context_length(source: ExportSource, file: GgufFile | None) -> int:
+    """The context to serve with: the longest row, and room for an answer. Ollama silently cuts a longer prompt."""
     needed = (source.trained.longest_row or 0) + _ANSWER_TOKENS
     wanted = max(_USUAL_CONTEXT, math.ceil(needed / _ANSWER_TOKENS) * _ANSWER_TOKENS)
     window = file.architecture.ignored_window if file else None

@@ -1,22 +1,21 @@
-"""A GGUF export from start to end: the file, its Modelfile and its check.
+"""A GGUF export from start to end: the file, its Modelfile, its card and its check.
 
 nbtoolkit writes the file itself if it knows the model's family. Otherwise llama.cpp's converter can do it.
 """
 
 from __future__ import annotations
 
-import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.common.files import remove, staged
+from nbtoolkit.common.files import remove, staged, staged_output
 from nbtoolkit.common.messages import if_offered, message_of, setting
 from nbtoolkit.events import Listener, Note, Progress
-from nbtoolkit.exporters import checks, folders
-from nbtoolkit.exporters.destination import require_free
+from nbtoolkit.exporters import checks, folders, serving
+from nbtoolkit.exporters.destination import is_card, require_free
 from nbtoolkit.exporters.gguf import llama_cpp, modelfile
 from nbtoolkit.exporters.gguf.file import DIRECT_TYPES, GgufFile, require_tools
 from nbtoolkit.exporters.gguf.vocabulary import Unsupported
@@ -41,7 +40,7 @@ class GgufExport:
     """llama.cpp's script, for a model that nbtoolkit's writer does not know."""
 
     def write(self, precision: str) -> str:
-        """Write the file with a Modelfile beside it, and return the command that brings them into Ollama."""
+        """Write the file with a Modelfile and a card beside it, and return the command that brings it into Ollama."""
         require_tools(precision)
         file: GgufFile | None = None
         try:
@@ -60,6 +59,8 @@ class GgufExport:
             limit = f"llama.cpp does not apply this model's sliding window, so answers differ beyond {window:,} tokens."
             self.progress(Note(f"{limit} The Modelfile keeps the context to that length.", "warning"))
 
+        card_path = serving.card_of(self.path)
+        card = self._card(modelfile_path, modelfile.context_length(self.source, file), precision)
         with staged(modelfile_path) as modelfile_scratch:
             modelfile_scratch.write_bytes(modelfile_bytes)
             with staged(self.path) as scratch:
@@ -69,7 +70,29 @@ class GgufExport:
                     self._write_and_quantize(file, scratch, precision)
                 if self.check:
                     checks.check_gguf(self.source, scratch, self.progress)
+        self._write_card(card_path, card)
         return self._ollama_command(modelfile_path)
+
+    def _card(self, modelfile_path: Path, context: int, precision: str) -> str:
+        return folders.card_text(
+            self.source,
+            "Fine-tuned model",
+            library="gguf",
+            loader=None,
+            serving=serving.for_gguf(self.source, self.path, modelfile_path, context),
+            more_facts={"file": self.path.name, "merged into": f"the {self.base} weights", "precision": precision},
+        )
+
+    def _write_card(self, path: Path, card: str) -> None:
+        """Write the card, unless its place has the user's own text. `overwrite` replaces only an earlier card."""
+        try:
+            with staged_output(path, overwrite=self.overwrite and is_card(path)) as scratch:
+                scratch.write_text(card, encoding="utf-8")
+        except ToolkitError:
+            problem = f"The export has no new card, because {path} holds other text or cannot be written."
+            self.progress(Note(f"{problem} Move that file away, and export again.", "warning"))
+        else:
+            self.progress(Note(f"{path} has the commands that serve it, and a request for each server."))
 
     def _write_directly(self, file: GgufFile | None, target: Path, precision: str, *, room: float) -> None:
         """Write one of `DIRECT_TYPES`: with nbtoolkit's writer if there is a `file`, or else with the converter."""
@@ -135,5 +158,4 @@ class GgufExport:
                 checks.check_merged(source, scratch, self.progress, base=self.base)
 
     def _ollama_command(self, modelfile_path: Path) -> str:
-        name = re.sub(r"[^a-z0-9_.-]+", "-", self.path.stem.lower()).strip("-.") or "tuned"
-        return shlex.join(["ollama", "create", name, "-f", str(modelfile_path)])
+        return shlex.join(["ollama", "create", serving.served_name(self.path), "-f", str(modelfile_path)])
