@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from nbtoolkit.common.messages import Message, Setting, joined, setting
 from nbtoolkit.methods import method_named
 from nbtoolkit.planning.tuning import is_too_high
 
@@ -19,15 +20,22 @@ _RISING = 0.03
 _NEGLIGIBLE_FALL = 0.01
 _NEGLIGIBLE_RISE = 0.05
 
+# Code and commands read these as plain words, and a widget names its control.
+_RATE = Message(Setting("learning_rate", None, "", "the learning rate"))
+
 
 class Advice(NamedTuple):
-    """What was seen in a run, and what to change. Both are clauses, which `str` makes into two sentences."""
+    """What was seen in a run, and what to change. Both are clauses, which may be Messages."""
 
     finding: str
     remedy: str
 
+    @property
+    def sentences(self) -> str:
+        return capitalised(self.finding) + ". " + capitalised(self.remedy) + "."
+
     def __str__(self) -> str:
-        return f"{capitalised(self.finding)}. {capitalised(self.remedy)}."
+        return self.sentences
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class TrainingFacts:
     @property
     def length_field(self) -> str:
         """The setting that decided how long the run was."""
-        return "max_steps" if self.has_max_steps else "epochs"
+        return setting("max_steps" if self.has_max_steps else "epochs")
 
     @property
     def rate_is_too_high(self) -> bool:
@@ -58,7 +66,7 @@ class TrainingFacts:
         """The advice for a run whose `rate_is_too_high`."""
         return Advice(
             f"a learning rate of {self.learning_rate:g} is far too high for {self.method.upper()} on this model",
-            f'set it to "auto", which is about {self.usual_learning_rate:g}',
+            rate_to_auto('set it to "auto"') + f", which is about {self.usual_learning_rate:g}",
         )
 
     def train_more(self) -> str:
@@ -67,18 +75,18 @@ class TrainingFacts:
             return "let the unfinished run finish, and evaluate it again"
         changes = []
         if self.learning_rate < self.usual_learning_rate:
-            changes.append('set the learning rate to "auto"')
+            changes.append(rate_to_auto('set the learning rate to "auto"'))
         if self.has_max_steps:
-            changes.append("raise max_steps")
+            changes.append(setting("max_steps", verb="raise"))
         elif not self.epochs_are_auto:
-            changes.append("train for more epochs")
-        return " and ".join(changes) or "add more rows or try a larger model"
+            changes.append(Message(Setting("epochs", None, "raise", "train for more epochs")))
+        return joined(" and ", changes) or "add more rows or try a larger model"
 
     def train_less(self) -> str:
         """What to change for a model that training has harmed."""
         if self.learning_rate > self.usual_learning_rate:
-            return 'lower the learning rate to "auto"'
-        return f"halve the learning rate or {self.length_field}"
+            return rate_to_auto()
+        return "halve " + _RATE + " or " + self.length_field
 
     def trend(self) -> Advice | None:
         """What the end of the held-out loss curve says. None if it has levelled out."""
@@ -103,10 +111,10 @@ class TrainingFacts:
         finding = f"the held-out loss rose from {best:.3f} at step {best_step:,} to {last:.3f} at the end"
         last_fifth = self.losses[-math.ceil(len(self.losses) / 5) :]
         if statistics.fmean(last_fifth) >= last:
-            return Advice(f"{finding}, and the training loss is no lower", "halve the learning rate")
+            return Advice(f"{finding}, and the training loss is no lower", "halve " + _RATE)
         return Advice(
             f"{finding}, so the model is learning its rows by heart",
-            f"lower {self.length_field} to about {best_step / last_step:.0%} of what it is, or add more rows",
+            "lower " + self.length_field + f" to about {best_step / last_step:.0%} of what it is, or add more rows",
         )
 
     def _fall(self) -> Advice | None:
@@ -125,12 +133,24 @@ class TrainingFacts:
             f"the held-out loss was still falling fast at the end, from {earlier:.3f} at step {earlier_step:,} "
             f"to {last:.3f}"
         )
-        remedy = f"double {self.length_field}"
+        remedy = "double " + self.length_field
         if self.learning_rate <= self.usual_learning_rate:
-            remedy += " or the learning rate"
+            remedy += " or " + _RATE
         return Advice(finding, remedy)
 
 
+def rate_to_auto(words: str = 'lower the learning rate to "auto"') -> Message:
+    """The advice to leave the learning rate to "auto", with the `words` that code has for it."""
+    return Message(Setting("learning_rate", "auto", "set", words))
+
+
 def capitalised(clause: str) -> str:
-    """Raise the first letter. Unlike `str.capitalize`, it leaves names such as "TF-IDF" as they are."""
-    return clause[0].upper() + clause[1:]
+    """Raise the first letter. Unlike `str.capitalize`, it keeps names such as "TF-IDF", and a Message's settings."""
+    if not isinstance(clause, Message):
+        return clause[:1].upper() + clause[1:]
+    first, *rest = clause.parts
+    if isinstance(first, str):
+        first = capitalised(first)
+    elif isinstance(first, Setting) and first.verb:
+        first = replace(first, verb=capitalised(first.verb), as_code=capitalised(first.as_code))
+    return Message(first, *rest)

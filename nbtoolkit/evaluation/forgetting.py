@@ -17,6 +17,7 @@ from nbtoolkit.common import markup
 from nbtoolkit.data.chat.answers import Answer, final_form
 from nbtoolkit.data.messages import say
 from nbtoolkit.data.records import counted
+from nbtoolkit.evaluation.cells import wrapped
 from nbtoolkit.evaluation.intervals import Measure, interval
 from nbtoolkit.evaluation.questions import ROOM_TO_REASON
 from nbtoolkit.evaluation.tasks import json_fields
@@ -82,7 +83,7 @@ class Forgetting:
             severity = "ok"
         parts = [markup.notice(severity, self)]
         if self.examples:
-            table = markup.table(self.examples[:_SHOWN_EXAMPLES], ("General question", "Before", "After"))
+            table = markup.table(wrapped(self.examples[:_SHOWN_EXAMPLES]), ("General question", "Before", "After"))
             parts.append(table if self.flagged else markup.folded("Examples", table))
         return markup.tag("div", *parts)
 

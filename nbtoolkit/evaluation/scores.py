@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbtoolkit.common import markup
+from nbtoolkit.common.errors import ToolkitError, switch
 from nbtoolkit.common.files import JsonObject, PathLike
-from nbtoolkit.data.records import counted, shortened
+from nbtoolkit.data import Data
+from nbtoolkit.data.records import counted, rows_of, shortened
 from nbtoolkit.data.row_files import write_rows
 from nbtoolkit.data.rows import printable
-from nbtoolkit.evaluation import baselines, tasks, verdicts
+from nbtoolkit.evaluation import baselines, tasks, thresholds, verdicts
 from nbtoolkit.evaluation.advice import capitalised
+from nbtoolkit.evaluation.cells import wrapped
 from nbtoolkit.evaluation.forgetting import Forgetting, GeneralAnswers
+from nbtoolkit.evaluation.stored_messages import from_stored, to_stored
+from nbtoolkit.evaluation.thresholds import Classified, CoverageCurve, Threshold
 
 # How much the display of an Evaluation shows.
 _EXAMPLES = 5
 _CONFUSIONS = 5
 _TABLE_ROWS = 12
 _LONGEST_SHOWN = 300  # characters
+_USUAL_ACCURACIES = (0.8, 0.9, 0.95, 0.99)
 
 _COLUMNS = {"rows": "Rows", "f1": "F1", "base_f1": "F1 of the base", "base_accuracy": "Accuracy of the base"}
 
@@ -33,6 +40,15 @@ class ScoreTable(NamedTuple):
 
     rows: Sequence[Sequence[object]]
     header: Sequence[str]
+
+
+class RowPlaces(NamedTuple):
+    """Where each question stands in the user's data."""
+
+    unit: str = ""
+    """Such as "line", or "index" for a list. Empty for an evaluation that was stored without places."""
+    values: tuple[int | str, ...] = ()
+    """Numbers, or with several files texts such as "b.csv, line 7"."""
 
 
 class Baseline(NamedTuple):
@@ -67,7 +83,8 @@ class Breakdown(dict[str, dict[str, float]]):
         return printable(markup.text_table(*self.table())) if self else "{}"
 
     def _repr_html_(self) -> markup.Html | None:
-        return markup.table(*self.table()) if self else None
+        table = self.table()
+        return markup.table(wrapped(table.rows), table.header) if self else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -158,6 +175,9 @@ class Evaluation(Scores):
     confusions: tuple[tuple[str, str, int], ...] = ()
     """The expected label, the answer and how often, the commonest first."""
     forgetting: Forgetting | None = None
+    places: RowPlaces = field(default_factory=RowPlaces)
+    classified: tuple[Classified, ...] = ()
+    """For a task of labels: what `classify` gives for each prompt. The scores go by the answers of `generate`."""
 
     @property
     def baselines(self) -> dict[str, float]:
@@ -172,26 +192,82 @@ class Evaluation(Scores):
         beats_baselines = all(baseline.low > 0 for baseline in self.baseline_details.values())
         return self.outcome == verdicts.BETTER and has_enough_rows and beats_baselines and not has_forgotten
 
-    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        """Write a row for each answer to `path`, a .csv or .jsonl file. An unchanged earlier one is replaced."""
+    @property
+    def wrong_rows(self) -> list[int]:
+        """The indices, in `prompts` and `answers`, of the answers that are wrong. Free text has none."""
+        return [index for index, is_right in enumerate(self.are_right or ()) if is_right is False]
+
+    @property
+    def has_confidences(self) -> bool:
+        """Whether `threshold` applies."""
+        return bool(self.classified)
+
+    @functools.cached_property
+    def coverage_curve(self) -> CoverageCurve | None:
+        """Accuracy against coverage, on the rows that were not trained on. None without confidences."""
+        return thresholds.curve_of(self.classified)
+
+    def threshold(self, accuracy: float) -> Threshold | None:
+        """Find above which confidence the answers of `classify` are this accurate, and how many those are.
+
+        The result has `.confidence`, `.coverage` and `.accuracy`. It is None if these rows show no such confidence.
+        It allows for chance, so with few rows it is cautious.
+
+        accuracy: the share of the accepted answers that must be right on new rows.
+
+        >>> evaluation.threshold(0.95)
+        """
+        accuracy = thresholds.checked_accuracy(accuracy)
+        self._require_confidences()
+        return self.coverage_curve.threshold(accuracy) if self.coverage_curve else None
+
+    def describe_threshold(self, accuracy: float) -> str:
+        """Say in words what `threshold` finds, or why it finds nothing."""
+        accuracy = thresholds.checked_accuracy(accuracy)
+        self._require_confidences()
+        return thresholds.described(self.classified, accuracy)
+
+    def _require_confidences(self) -> None:
+        if self.task != tasks.LABELS:
+            raise ToolkitError(
+                f"A threshold needs answers that are labels, and these rows were scored as {self.task}. "
+                "Evaluate on rows with labels."
+            )
+        if not self.classified:
+            raise ToolkitError("This evaluation was stored without confidences. Evaluate the model again.")
+
+    def save(self, path: PathLike, *, wrong_only: bool = False, overwrite: bool = False) -> Path:
+        """Write a row for each answer to `path`, a .csv or .jsonl file. An unchanged earlier one is replaced.
+
+        With `wrong_only`, the file has the wrong answers alone.
+        """
         by_prefix = {"base_": self.base}
         if self.before is not self.base:
             by_prefix["before_"] = self.before
         by_prefix[""] = self
         models = by_prefix.items()
 
-        columns: dict[str, Sequence[object]] = {"prompt": self.prompts, "expected": self.expected}
+        columns: dict[str, Sequence[object]] = {self.places.unit: self.places.values} if self.places.unit else {}
+        columns |= {"prompt": self.prompts, "expected": self.expected}
         columns |= {f"{prefix}answer": scores.answers for prefix, scores in models}
         if self.are_right is not None:
             columns |= {f"{prefix}right": scores.are_right or () for prefix, scores in models}
         if any(any(scores.reasonings) for _, scores in models):
             columns |= {f"{prefix}reasoning": scores.reasonings for prefix, scores in models}
+        if any(row.confidence is not None for row in self.classified):
+            columns["classified"] = [row.label for row in self.classified]
+            columns["confidence"] = [_finite(row.confidence) for row in self.classified]
         missing = (None,) * len(self.prompts)
         for name in self.answer_scores:
             column = f"{name}_score" if name in columns else name
             columns |= {prefix + column: scores.answer_scores.get(name, missing) for prefix, scores in models}
         if self.cut:
             columns["was_cut"] = self.are_cut
+        if switch("wrong_only", wrong_only):
+            if self.are_right is None:
+                raise ToolkitError(f"No answer is simply wrong in a task of {self.task}. Save all of them.")
+            wrong = self.wrong_rows
+            columns = {name: [values[index] for index in wrong] for name, values in columns.items()}
         return write_rows(path, columns, overwrite=overwrite)
 
     def to_dict(self) -> JsonObject:
@@ -209,6 +285,7 @@ class Evaluation(Scores):
             "by_field": self.by_field,
             "confusions": self.confusions,
             "baselines": self.baselines,
+            "thresholds": {str(goal): found and found._asdict() for goal, found in self._usual_thresholds().items()},
             "deciding_score": self.deciding_score,
             "outcome": self.outcome,
             "verdict": self.verdict,
@@ -222,12 +299,16 @@ class Evaluation(Scores):
             "before": None if self.before is self.base else vars(self.before),
             "forgetting": self.forgetting and vars(self.forgetting),
             "run_directory": None,
+            "verdict": to_stored(self.verdict),
         }
 
     @classmethod
     def from_record(cls, record: JsonObject) -> Evaluation:
-        """Read what `to_record` gave, after JSON has turned its tuples into lists."""
+        """Read what `to_record` gave, after JSON has turned its tuples into lists. Format 1 lacks some fields."""
         fields = _with_tuples(record)
+        fields["verdict"] = from_stored(record["verdict"])
+        fields["places"] = RowPlaces(*fields.get("places", ()))
+        fields["classified"] = tuple(Classified(*row) for row in fields.get("classified", ()))
         fields["base"] = Scores(**fields["base"])
         fields["before"] = Scores(**fields["before"]) if fields["before"] else fields["base"]
         fields["baseline_details"] = {name: Baseline(*values) for name, values in fields["baseline_details"].items()}
@@ -274,16 +355,26 @@ class Evaluation(Scores):
 
     @property
     def title(self) -> str:
-        return f"Evaluation of {self.model_name} on {counted(self.rows, 'row')} of {self.short_data_name} ({self.task})"
+        return f"Evaluation of {self.model_name} on {rows_of(self.rows, self.short_data_name)} ({self.task})"
 
-    def summary_html(self, *, whole: bool = False) -> markup.Html:
-        """The verdict and all tables, without the answers. Unless it is `whole`, long tables are cut and folded."""
-        parts = [markup.notice("ok" if self.is_good else "warning", self.verdict), markup.table(*self.comparison())]
+    def summary_html(
+        self, *, whole: bool = False, worded: Callable[[str], str] = str, charts: markup.Html | None = None
+    ) -> markup.Html:
+        """The verdict and all tables, without the answers. Unless it is `whole`, long tables are cut and folded.
+
+        `worded` puts the verdict into a front end's words, and `charts` follow the scores.
+        """
+        verdict = markup.notice("ok" if self.is_good else "warning", worded(self.verdict))
+        parts = [verdict, markup.table(*self.comparison())]
         parts += [markup.tag("p", text) for text in self._remarks()]
         if self.baseline_details:
             parts.append(markup.table(*self._baseline_table()))
+        if charts:
+            parts.append(charts)
+        if thresholds_table := self._threshold_table():
+            parts.append(markup.table(*thresholds_table))
         for caption, table in self._detail_tables(None if whole else _TABLE_ROWS).items():
-            content = markup.table(*table)
+            content = markup.table(wrapped(table.rows), table.header)
             if whole:
                 parts += [markup.tag("h3", caption), content]
             else:
@@ -296,6 +387,8 @@ class Evaluation(Scores):
         paragraphs = [f"{self.title}\n{markup.text_table(*self.comparison())}", *self._remarks()]
         if self.baseline_details:
             paragraphs.append(markup.text_table(*self._baseline_table()))
+        if thresholds_table := self._threshold_table():
+            paragraphs.append(markup.text_table(*thresholds_table))
         for caption, table in self._detail_tables(_TABLE_ROWS).items():
             paragraphs.append(f"{caption}\n{markup.text_table(*table)}")
         if self.forgetting:
@@ -308,7 +401,7 @@ class Evaluation(Scores):
         examples = zip(self.prompts[:_EXAMPLES], self.before.answers, self.answers, self.expected, strict=False)
         rows = [list(map(_cut_for_display, example)) for example in examples]
         if rows:
-            parts.append(markup.table(rows, ("Prompt", "Before", "After", "Expected")))
+            parts.append(markup.table(wrapped(rows), ("Prompt", "Before", "After", "Expected")))
         return markup.card(self.title, *parts)
 
     def _remarks(self) -> list[str]:
@@ -339,6 +432,21 @@ class Evaluation(Scores):
             )
         return ScoreTable(rows, ("Without fine-tuning", title, "This model", "95% interval of its lead", "Rows"))
 
+    def _usual_thresholds(self) -> dict[float, Threshold | None]:
+        curve = self.coverage_curve
+        return {accuracy: curve.threshold(accuracy) for accuracy in _USUAL_ACCURACIES} if curve else {}
+
+    def _threshold_table(self) -> ScoreTable | None:
+        """The thresholds for some usual accuracies. None if these rows show none."""
+        rows = [
+            (f"{accuracy:.0%}", found.confidence, f"{found.coverage:.0%}", f"{found.rows:,}")
+            for accuracy, found in self._usual_thresholds().items()
+            if found
+        ]
+        return (
+            ScoreTable(rows, ("For an accuracy of", "Accept a confidence from", "Coverage", "Rows")) if rows else None
+        )
+
     def _detail_tables(self, limit: int | None) -> dict[str, ScoreTable]:
         """The tables by label, by field and of confusions, as far as they apply, under their captions."""
         tables = {}
@@ -353,6 +461,15 @@ class Evaluation(Scores):
             rows = [(shortened(expected), shortened(answer), count) for expected, answer, count in commonest]
             tables["The commonest confusions"] = ScoreTable(rows, ("Expected", "Answered", "Rows"))
         return tables
+
+
+def places_of(data: Data, rows: Sequence[int]) -> RowPlaces:
+    """Where these rows of `data` stand in its file, or in the list that it was read from."""
+    places = [data.places[row] for row in rows]
+    numbers = tuple(place.number for place in places if place.number is not None)
+    if len({(place.source, place.unit) for place in places}) == 1 and len(numbers) == len(places):
+        return RowPlaces(places[0].unit if places[0].is_in_file else "index", numbers)
+    return RowPlaces("place", tuple(str(place._replace(source=without_folders(place.source))) for place in places))
 
 
 def without_folders(name: str) -> str:

@@ -34,8 +34,9 @@ from nbtoolkit.evaluation.scorers import (
     TaskScorer,
     metrics_by_name,
 )
-from nbtoolkit.evaluation.scores import Baseline, Breakdown, Evaluation, Scores
+from nbtoolkit.evaluation.scores import Baseline, Breakdown, Evaluation, Scores, places_of
 from nbtoolkit.evaluation.tasks import Reply, Task
+from nbtoolkit.evaluation.thresholds import Classified
 from nbtoolkit.evaluation.trained_rows import TrainedRows
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.installing import features
@@ -53,6 +54,10 @@ OTHER = "the other model"
 # The tokens of an answer that no expected answer gives a limit for.
 _ROOM_FOR_A_METRIC = 256
 _ROOM_FOR_A_REWARD = 512  # As in GRPO's training by default.
+# A model that seldom writes a label spreads its probability over all of them, and `classify` must score nearly each in
+# full. With many labels that would take longer than the rest of the evaluation.
+_KNOWS_THE_LABELS = 0.5
+_FEW_LABELS = 20
 
 T = TypeVar("T")
 
@@ -73,6 +78,7 @@ class TrainingHistory:
     """Gives the training rows themselves, if they are at hand. Only some baselines need them."""
     data_fingerprint: str | None = None
     """All that a run of format 1 or 2 knows of its rows."""
+    had_replay: bool = False
 
 
 @dataclass(frozen=True)
@@ -219,6 +225,8 @@ class _Evaluator:
             parent_is_gone=self._history.parent_is_gone and compared_with == BASE,
             cut_short=len(cut_short & deciding_rows),
             has_forgotten=bool(forgotten and forgotten.flagged),
+            takes_replay=method_named(self._model.plan.method).has_token_loss,
+            had_replay=self._history.had_replay,
             confusions=[confusion for confusion in confusions if confusion[1] in self._task.labels],
             weakest_field=next((name for name, row in by_field.items() if row["accuracy"] < 1), None),
             training=self._history.training,
@@ -232,6 +240,8 @@ class _Evaluator:
             compared_with=compared_with,
             prompts=tuple(question.prompt for question in self._questions),
             expected=tuple(question.expected.text if question.expected else "" for question in self._questions),
+            places=places_of(self._given, [question.row for question in self._questions]),
+            classified=self._classified(tuned, unseen),
             model=self._model.plan.model,
             run_directory=self._model.run_directory,
             data_name=self._data.origin.name,
@@ -341,6 +351,24 @@ class _Evaluator:
             max(for_rewards.get(question.row, 1), limit if question.expected or self._metrics else 0)
             for question, limit in zip(self._questions, limits, strict=True)
         ]
+
+    def _classified(self, tuned: _ScoredAnswers, unseen: set[int]) -> tuple[Classified, ...]:
+        """What `classify` gives for each question, if the task is one of labels. Only `unseen` rows are judged."""
+        if not self._labels:
+            return ()
+        # The labels that `classify` has by default, if they are this task's. Other ones would change each confidence.
+        labels = list(self._model.trained.kinds.labels)
+        if self._task.labels.isdisjoint(labels):
+            labels = [label for label in self._labels if label.strip()]
+        if len(labels) > _FEW_LABELS and tuned.scores["valid_label"].measure().value < _KNOWS_THE_LABELS:
+            return (Classified(),) * len(self._questions)
+        conversations = [question.conversation_in(tuned.answered.data) for question in self._questions]
+        given = self.tuned.classify(conversations, labels, self._limits(self.tuned), self._progress)
+        rights = self._task.are_right(self._with_expected([Reply(str(label)) for label in given]))
+        return tuple(
+            Classified(str(label), label.confidence, rights.get(question.row) if question.row in unseen else None)
+            for question, label in zip(self._questions, given, strict=True)
+        )
 
     # Judging
 

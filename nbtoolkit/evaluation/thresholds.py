@@ -14,12 +14,24 @@ import numpy as np
 
 from nbtoolkit.common.errors import number
 
-# So many standard errors make a one-sided bound of 90%.
-_Z = 1.2816
+# The bound's standard errors. For one threshold it would hold 93 times in 100, and for the best of many about 90 times.
+_Z = 1.5
+# A smaller share of the rows may well be all right in a model that is no good.
+_SOME_ROWS = 0.1
 _FEWEST_DECIMALS = 2
 _MOST_DECIMALS = 15
 
 _check_accuracy = number("a share above 0 and at most 1, such as 0.95", lambda value: 0 < value <= 1)
+
+
+class Classified(NamedTuple):
+    """What `classify` gave for one row of an evaluation."""
+
+    label: str = ""
+    confidence: float | None = None
+    """None if it was not measured."""
+    is_right: bool | None = None
+    """None for a row that cannot tell: it has no expected answer, or it was trained on."""
 
 
 class Threshold(NamedTuple):
@@ -67,12 +79,44 @@ class CoverageCurve:
         )
 
 
+def curve_of(classified: Sequence[Classified]) -> CoverageCurve | None:
+    """The curve of the rows that have a confidence and were judged. None if there are none."""
+    pairs = [(row.confidence, row.is_right) for row in classified if row.confidence is not None]
+    judged = [(confidence, right) for confidence, right in pairs if right is not None and math.isfinite(confidence)]
+    return CoverageCurve(*zip(*judged, strict=True)) if judged else None
+
+
+def described(classified: Sequence[Classified], accuracy: float) -> str:
+    """Say where the threshold for an accuracy lies, or why there is none."""
+    goal = f"{100 * accuracy:g}% accuracy"
+    curve = curve_of(classified)
+    if curve is None:
+        if all(row.confidence is None for row in classified):
+            return f"There is no threshold for {goal}: the model seldom gives a label, so train it further."
+        return f"There is no threshold for {goal}: that takes rows which were not trained on."
+    found = curve.threshold(accuracy)
+    if found:
+        return (
+            f"For {goal}, accept the answers with a confidence of at least {found.confidence}. "
+            f"Those are {found.coverage:.0%} of the rows ({found.rows:,} of {curve.total:,})."
+        )
+    needed = _rows_needed(accuracy)
+    if needed is None:
+        return f"No number of rows can show {goal}. Ask for less."
+    if needed > curve.total:
+        return f"It takes at least {needed:,} held-out rows to show {goal}, and this evaluation has {curve.total:,}."
+    looks_so = ((curve.observed >= accuracy) & (curve.coverage >= _SOME_ROWS)).any()
+    if looks_so:
+        return f"The most confident answers reach {goal} here, but that could be chance. Evaluate on more rows."
+    return f"These rows show {goal} at no confidence. Ask for less, or improve the model."
+
+
 def checked_accuracy(accuracy: object) -> float:
     """The accuracy that a user asks for, as a float."""
     return float(_check_accuracy("accuracy", accuracy))
 
 
-def rows_needed(accuracy: float) -> int | None:
+def _rows_needed(accuracy: float) -> int | None:
     """The fewest answers that can show this accuracy, if all of them are right. None if over a million."""
     rows = np.arange(1, 1_000_001)
     enough = np.flatnonzero(_lower_bound(rows, rows) >= accuracy)

@@ -6,9 +6,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nbtoolkit.common.messages import if_typed, joined, setting
 from nbtoolkit.data.records import counted, shortened
 from nbtoolkit.evaluation import baselines, tasks
-from nbtoolkit.evaluation.advice import TrainingFacts, capitalised
+from nbtoolkit.evaluation.advice import TrainingFacts, capitalised, rate_to_auto
 from nbtoolkit.evaluation.intervals import Change
 
 BETTER = "better"
@@ -68,6 +69,9 @@ class Evidence:
     cut_short: int = 0
     """How many answers went wrong for lack of `max_new_tokens`."""
     has_forgotten: bool = False
+    takes_replay: bool = False
+    """Whether the method of training can replay general prompts."""
+    had_replay: bool = False
     confusions: Sequence[tuple[str, str, int]] = ()
     """Those of one label with another, the commonest first."""
     weakest_field: str | None = None
@@ -96,7 +100,7 @@ class Verdict:
         self._rival = self._untrained_rival()
         self._doubt = self._reason_for_doubt()
         self.outcome = self._outcome()
-        self.text = f"{self._finding()}. {capitalised(self._next_step())}."
+        self.text = f"{self._finding()}. " + capitalised(self._next_step()) + self._against_forgetting() + "."
 
     # The outcome
 
@@ -297,7 +301,7 @@ class Verdict:
         if self.outcome == BETTER:
             return self._step_when_better()
         if training and training.rate_is_too_high and not self._is_mostly_right():
-            return ", so ".join(training.lower_the_rate())
+            return joined(", so ", training.lower_the_rate())
         if evidence.is_against_another:
             return self._choice_between_the_two()
         if training is None:
@@ -306,7 +310,20 @@ class Verdict:
 
     def _raise_the_limit(self) -> str:
         count = self._evidence.cut_short
-        return f"{counted(count, 'answer')} {'was' if count == 1 else 'were'} cut short, so raise max_new_tokens"
+        remedy = if_typed(
+            setting("max_new_tokens", verb="raise"), otherwise="evaluate it in code with a larger max_new_tokens"
+        )
+        return f"{counted(count, 'answer')} {'was' if count == 1 else 'were'} cut short, so " + remedy
+
+    def _against_forgetting(self) -> str:
+        """A last clause for a model that forgot. Empty if replay cannot help, or if training has simply wrecked it."""
+        evidence = self._evidence
+        has_wild_rate = evidence.training is not None and evidence.training.rate_is_too_high
+        is_wrecked = self._has_diverged or (has_wild_rate and self.outcome in (NO_BETTER, WORSE))
+        if not (evidence.has_forgotten and evidence.takes_replay) or is_wrecked:
+            return ""
+        change = setting("replay", verb="raise") if evidence.had_replay else setting('replay="auto"', verb="set")
+        return "; to keep its general knowledge, " + change + " and train again"
 
     def _is_mostly_right(self, least: float = _MOSTLY) -> bool:
         """Whether the share `least` of the answers is right, and not just by giving the commonest one."""
@@ -324,13 +341,13 @@ class Verdict:
 
     def _step_when_worse(self, training: TrainingFacts) -> str:
         if self._aim:
-            return f"this stage has harmed the task, so {training.train_less()}"
-        return f"check that these rows are like the training rows, and if they are, {training.train_less()}"
+            return "this stage has harmed the task, so " + training.train_less()
+        return "check that these rows are like the training rows, and if they are, " + training.train_less()
 
     def _step_when_no_better(self, training: TrainingFacts) -> str:
         evidence = self._evidence
         if self.deciding_score == self._aim:
-            return f"this stage has changed little, so {training.train_more()}"
+            return "this stage has changed little, so " + training.train_more()
         if self._is_mostly_right():
             has_risen = self._direction(self.deciding_score) > 0
             already = baselines.NAMES[self._rival] if self._rival and has_risen else evidence.compared_with
@@ -342,8 +359,8 @@ class Verdict:
             return "it misses the rarer labels, so add rows that have those"
         trend = training.trend()
         if trend:
-            return "; ".join(trend)
-        return f"it has not learned the task yet, so {training.train_more()}"
+            return joined("; ", trend)
+        return "it has not learned the task yet, so " + training.train_more()
 
     def _step_when_better(self) -> str:
         evidence = self._evidence
@@ -355,20 +372,22 @@ class Verdict:
             return "the run is unfinished, so let it finish and evaluate it again"
         trend = training.trend() if training and not is_nearly_perfect else None
         if trend:
-            return "; ".join(trend)
+            return joined("; ", trend)
         if self.deciding_score in tasks.AIMS:
             return "read some of its answers, because a model can raise this score in ways that you do not want"
         is_often_invalid = min(evidence.scores.get("valid_label", 1), evidence.scores.get("valid_json", 1)) < _MOSTLY
         if training and is_often_invalid:
-            return f"many answers are still not valid, so {self._tune(training)}"
+            return "many answers are still not valid, so " + self._tune(training)
         if baselines.TFIDF in self._unbeaten:
             if training and not is_nearly_perfect:
-                return f"that classifier is far cheaper to run; to get ahead of it, {self._tune(training)}"
+                return "that classifier is far cheaper to run; to get ahead of it, " + self._tune(training)
             return "that classifier is far cheaper to run, so use it unless harder rows tell them apart"
         if evidence.scores.get("no_needless_call", 1) < _MOSTLY:
             return "it often calls a tool where none is needed, so add rows that answer without one"
+        if evidence.has_forgotten and evidence.takes_replay:
+            return "use it for this task alone"
         if evidence.has_forgotten:
-            return "use it for this task alone, or add general conversations to the training rows and train again"
+            return "use it for this task alone, or train for fewer steps"
         if not evidence.knows_trained_rows:
             return "its training rows are not known, so make sure that these are not among them before you rely on it"
         if evidence.confusions:
@@ -381,7 +400,7 @@ class Verdict:
     @staticmethod
     def _tune(training: TrainingFacts) -> str:
         """What to change for a model that is better, but not good enough."""
-        return 'lower the learning rate to "auto"' if training.rate_is_too_high else training.train_more()
+        return rate_to_auto() if training.rate_is_too_high else training.train_more()
 
 
 def _is_large_but_unproven(change: Change) -> bool:

@@ -24,6 +24,7 @@ from nbtoolkit.runs.run import Run
 _NEARLY_ALL = 0.95
 # An object with more different keys is a table of the data's own words.
 _MOST_KEYS = 200
+_MOST_EARLY_KEYS = 3
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", type(None): "null"}
 
 
@@ -68,14 +69,23 @@ def _object_schema(objects: Sequence[JsonObject]) -> JsonObject:
     if keys is None:
         values = [value for item in objects for value in item.values()]
         return {"type": "object", "additionalProperties": _schema_of(values)}
-    # llama.cpp writes all required keys first. One that follows an optional key would crowd that out.
-    required = itertools.takewhile(lambda key: all(key in item for item in objects), keys)
-    return {
-        "type": "object",
-        "properties": {key: _schema_of([item[key] for item in objects if key in item]) for key in keys},
-        "required": list(required),
-        "additionalProperties": False,
-    }
+    properties = {key: _schema_of([item[key] for item in objects if key in item]) for key in keys}
+    required = [key for key in keys if all(key in item for item in objects)]
+    # llama.cpp writes all required keys first, which would crowd out an optional key that comes before one of them.
+    # So each choice among such keys is a schema of its own. If they are many, what follows them is optional too.
+    early = [key for key in keys[: keys.index(required[-1])] if key not in required] if required else []
+    if len(early) > _MOST_EARLY_KEYS:
+        return _with_keys(properties, keys[: keys.index(early[0])])
+    choices = []
+    for count in range(len(early) + 1):
+        for absent in itertools.combinations(early, count):
+            present = {key: schema for key, schema in properties.items() if key not in absent}
+            choices.append(_with_keys(present, [key for key in present if key in required or key in early]))
+    return choices[0] if len(choices) == 1 else {"anyOf": choices}
+
+
+def _with_keys(properties: JsonObject, required: list[str]) -> JsonObject:
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def _keys_in_order(objects: Sequence[JsonObject]) -> list[str] | None:

@@ -11,20 +11,25 @@ import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nbtoolkit.common import markup
+from nbtoolkit.events import HEADLINES
+
+if TYPE_CHECKING:
+    from nbtoolkit.evaluation.thresholds import CoverageCurve
 
 _DOTS_PER_INCH = 130
 _COLOURS = (markup.BLUE, markup.AMBER, markup.GREEN, markup.PURPLE, markup.RED, markup.GREY)
 _DASHES = ("-", "--", "-.", ":")
 _MOST_POINTS = 400
+_FEW_POINTS = 20
 
 
 def loss_chart(
@@ -41,9 +46,7 @@ def loss_chart(
     axes = new_axes("step", "loss")
     needs_legend = len(curves) > 1 or bool(eval_losses)
     for number, (name, losses) in enumerate(curves.items()):
-        # matplotlib would typeset the text between two dollar signs.
-        label = name.replace("$", r"\$") if needs_legend else None
-        _plot_curve(axes, losses, label, number, at)
+        _plot_curve(axes, losses, _as_label(name) if needs_legend else None, number, at)
     if eval_losses:
         _plot_held_out(axes, eval_losses)
     _set_step_axis(axes, steps)
@@ -58,7 +61,7 @@ def held_out_chart(curves: Mapping[str, Mapping[int, float]]) -> markup.Html:
     last_losses = []
     for number, (name, losses) in enumerate(curves.items()):
         if losses:
-            (line,) = axes.plot(list(losses), list(losses.values()), label=name, marker="o", markersize=3)
+            (line,) = axes.plot(list(losses), list(losses.values()), label=_as_label(name), marker="o", markersize=3)
             _set_line_style(line, number)
             last_losses.append(f"{name}: {losses[max(losses)]:.3f}")
     _set_step_axis(axes, None)
@@ -86,10 +89,40 @@ def metric_chart(
     return to_html(axes, f"Curve of the {_described(title, values, at)}")
 
 
-def new_axes(x_label: str, y_label: str, *, height: float = 2.2) -> Axes:
-    """Make an empty chart. `height` is in inches."""
-    figure = Figure(figsize=(6.4, height))
-    figure.subplots_adjust(left=0.1, right=0.98, top=0.96, bottom=0.48 / height)
+def headline_charts(
+    metrics: Sequence[Mapping[str, float]], steps: int, *, at: Sequence[int] | None = None
+) -> list[markup.Html]:
+    """Draw the metrics that say more about DPO or GRPO than the loss does. SFT has none."""
+    names = set().union(*metrics)
+    return [metric_chart(metrics, name, title, steps, at=at) for name, title, _ in HEADLINES if name in names]
+
+
+def coverage_chart(curve: CoverageCurve) -> markup.Html:
+    """Draw the accuracy of the most confident answers against their share of all rows, with its lower bound."""
+    axes = new_axes("coverage: rows accepted", "accuracy", width=3.6, height=3)
+    marker = "." if len(curve.rows) < _FEW_POINTS else None
+    axes.plot(curve.coverage, curve.observed, color=markup.BLUE, marker=marker, label="on these rows")
+    axes.plot(curve.coverage, curve.at_least, "--", color=markup.AMBER, marker=marker, label="at least, on new rows")
+    # The bound of the first few rows is near 0, and would flatten all that matters.
+    lowest = min(curve.observed[len(curve.rows) // 10 :].min(), curve.at_least[-1])
+    bottom = max(0, lowest - 0.3 * (1 - lowest) - 0.02)
+    axes.set(xlim=(0, 1.02), ylim=(bottom, 1 + 0.03 * (1 - bottom)))
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if bottom < 0.95 else 1))
+    axes.grid(color=markup.GREY, alpha=0.2)
+    half = int(np.searchsorted(curve.coverage, 0.5))
+    description = (
+        f"Accuracy against coverage: {curve.observed[half]:.1%} for the most confident {curve.coverage[half]:.0%} "
+        f"of the rows, and {curve.observed[-1]:.1%} for all"
+    )
+    return to_html(axes, description)
+
+
+def new_axes(x_label: str, y_label: str, *, width: float = 6.4, height: float = 2.2) -> Axes:
+    """Make an empty chart. Its size is in inches."""
+    figure = Figure(figsize=(width, height))
+    figure.subplots_adjust(left=0.64 / width, right=0.98, top=0.96, bottom=0.48 / height)
     axes = figure.add_subplot()
     axes.set_xlabel(x_label, color=markup.GREY)
     axes.set_ylabel(y_label, color=markup.GREY)
@@ -104,7 +137,8 @@ def to_html(axes: Axes, description: str) -> markup.Html:
     buffer = io.BytesIO()
     save(axes, buffer)
     source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    return markup.Html(f'<img alt="{html.escape(description)}" src="{source}" style="width:640px;max-width:100%">')
+    style = f"width:{100 * cast(Figure, axes.figure).get_figwidth():.0f}px;max-width:100%"
+    return markup.Html(f'<img alt="{html.escape(description)}" src="{source}" style="{style}">')
 
 
 def save(axes: Axes, target: io.BytesIO | Path) -> None:
@@ -113,6 +147,12 @@ def save(axes: Axes, target: io.BytesIO | Path) -> None:
     if labels:
         axes.legend(frameon=False, labelcolor=markup.GREY, fontsize=8)
     cast(Figure, axes.figure).savefig(target, format="png", dpi=_DOTS_PER_INCH, transparent=True)
+
+
+def _as_label(name: str) -> str:
+    """A user's text for a legend, which would typeset what is between dollar signs, and drop what begins with "_"."""
+    label = name.replace("$", r"\$")
+    return f" {label}" if label.startswith("_") else label
 
 
 def _plot_curve(axes: Axes, values: Sequence[float], label: str | None, number: int, at: Sequence[int] | None) -> None:
@@ -126,7 +166,7 @@ def _plot_curve(axes: Axes, values: Sequence[float], label: str | None, number: 
 
 
 def _plot_held_out(axes: Axes, by_step: Mapping[int, float]) -> None:
-    axes.plot(list(by_step), list(by_step.values()), "o--", color=markup.AMBER, markersize=4, label="held out")
+    axes.plot(list(by_step), list(by_step.values()), "o--", color=markup.AMBER, markersize=4, label="held-out")
 
 
 def _set_step_axis(axes: Axes, steps: int | None) -> None:

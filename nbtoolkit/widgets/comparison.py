@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,10 @@ import ipywidgets
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.evaluation.cells import text_cell
 from nbtoolkit.widgets.base import Panel, fitted_button, labelled, wrapping_row
+from nbtoolkit.widgets.label_views import label_views
+from nbtoolkit.widgets.wording import for_widgets
 
 if TYPE_CHECKING:
     from nbtoolkit.evaluation.scores import Evaluation, Scores
@@ -19,7 +23,7 @@ NO_ANSWERS = "The data is raw text, so there are no answers to compare."
 _ROWS_PER_PAGE = 5
 # Each takes whether the answer was right before, and whether it is right after. None means that it was not judged.
 _FILTERS: dict[str, Callable[[bool | None, bool | None], bool | None]] = {
-    "Wrong after": lambda before, after: after is False,
+    "Wrong answers": lambda before, after: after is False,
     "Fixed by training": lambda before, after: after and not before,
     "Broken by training": lambda before, after: before and not after,
 }
@@ -38,7 +42,8 @@ class Comparison(Panel):
         super().__init__()
         self._evaluation = evaluation
         self._page = 0
-        scores = ipywidgets.HTML(markup.card(evaluation.title, evaluation.summary_html()))
+        summary = evaluation.summary_html(worded=for_widgets, charts=label_views(evaluation))
+        scores = ipywidgets.HTML(markup.card(evaluation.title, summary))
         if not evaluation.prompts:
             self.show(scores, ipywidgets.HTML(markup.muted(NO_ANSWERS)))
             return
@@ -84,18 +89,19 @@ def require_evaluation(given: object) -> None:
 
 
 def answer_table(evaluation: Evaluation, rows: Iterable[int]) -> markup.Html:
-    """A table of these rows: the prompt, the answers before and after training, and the expected answer."""
+    """A table of these rows: their place in the file, the prompt, the answers before and after, and the right one."""
+    unit, places = evaluation.places
     lines = [
         (
-            row + 1,
-            _text_cell(evaluation.prompts[row]),
+            places[row] if unit else row + 1,
+            text_cell(evaluation.prompts[row]),
             _answer_cell(evaluation.before, row),
-            _answer_cell(evaluation, row),
-            _text_cell(evaluation.expected[row]),
+            _answer_cell(evaluation, row, _confidence(evaluation, row)),
+            text_cell(evaluation.expected[row]),
         )
         for row in rows
     ]
-    return markup.table(lines, ("", "Prompt", "Before", "After", "Expected"))
+    return markup.table(lines, (unit.capitalize(), "Prompt", "Before", "After", "Expected"))
 
 
 def _rows_by_filter(evaluation: Evaluation) -> dict[str, list[int]]:
@@ -108,7 +114,18 @@ def _rows_by_filter(evaluation: Evaluation) -> dict[str, list[int]]:
     return rows
 
 
-def _answer_cell(scores: Scores, row: int) -> markup.Html:
+def _confidence(evaluation: Evaluation, row: int) -> str:
+    """A line with the confidence of `classify`, and with its label if that is not the model's own answer."""
+    if not evaluation.classified:
+        return ""
+    label, confidence, _ = evaluation.classified[row]
+    if confidence is None or not math.isfinite(confidence):
+        return ""
+    other_label = "" if label == evaluation.answers[row] else f"likeliest label {label}, "
+    return markup.muted(f"{other_label}confidence {math.floor(1000 * confidence) / 1000:.3f}")
+
+
+def _answer_cell(scores: Scores, row: int, footnote: str = "") -> markup.Html:
     """An answer after its folded reasoning, marked right or wrong if it was judged."""
     parts = []
     if row < len(scores.reasonings) and scores.reasonings[row]:
@@ -118,9 +135,4 @@ def _answer_cell(scores: Scores, row: int) -> markup.Html:
         parts.append(markup.tag("b", "✓ ", style=f"color:{markup.GREEN}"))
     elif is_right is not None:
         parts.append(markup.tag("b", "✕ ", style=f"color:{markup.RED}"))
-    return _text_cell(*parts, scores.answers[row])
-
-
-def _text_cell(*children: object) -> markup.Html:
-    style = "white-space:pre-wrap;overflow-wrap:anywhere;min-width:7em;max-height:16em;overflow-y:auto"
-    return markup.tag("div", *children, style=style)
+    return text_cell(*parts, scores.answers[row], footnote)

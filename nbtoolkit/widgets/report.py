@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, switch
 from nbtoolkit.common.files import PathLike, staged_output, user_path
-from nbtoolkit.data.records import counted
+from nbtoolkit.data.records import rows_of
+from nbtoolkit.evaluation.cells import wrapped
 from nbtoolkit.evaluation.scores import without_folders
+from nbtoolkit.methods import method_named
 from nbtoolkit.recipe import SHOWN
-from nbtoolkit.widgets.charts import loss_chart
+from nbtoolkit.widgets.charts import headline_charts, loss_chart
 from nbtoolkit.widgets.comparison import NO_ANSWERS, answer_table, require_evaluation
+from nbtoolkit.widgets.label_views import label_views
 
 if TYPE_CHECKING:
     from nbtoolkit.evaluation.scores import Evaluation
@@ -30,7 +33,7 @@ _STYLE = "font:15px/1.45 system-ui,sans-serif;max-width:1100px;margin:2em auto;p
 
 
 def save_report(evaluation: Evaluation, path: PathLike, *, overwrite: bool = False) -> Path:
-    """Write the scores of `evaluation`, the run's loss curve and every answer to `path`, as one HTML file.
+    """Write the scores of `evaluation`, the run's curves and every answer to `path`, as one HTML file.
 
     evaluation: what `evaluate` returned.
     path: the file to write, such as "report.html".
@@ -61,13 +64,13 @@ def _report_path(given: PathLike) -> Path:
 
 def _page(evaluation: Evaluation) -> str:
     title = f"Evaluation of {evaluation.model_name}"
-    subtitle = f"{counted(evaluation.rows, 'row')} of {evaluation.short_data_name}, scored as {evaluation.task}."
+    subtitle = f"{rows_of(evaluation.rows, evaluation.short_data_name)}, scored as {evaluation.task}."
     rows = range(len(evaluation.prompts))
     body = markup.tag(
         "body",
         markup.tag("h1", title, style="overflow-wrap:anywhere"),
         markup.tag("p", subtitle),
-        evaluation.summary_html(whole=True),
+        evaluation.summary_html(whole=True, charts=label_views(evaluation)),
         markup.tag("h2", "Training"),
         *_training_section(evaluation.run_directory),
         markup.tag("h2", "Answers"),
@@ -78,7 +81,8 @@ def _page(evaluation: Evaluation) -> str:
 
 
 def _training_section(directory: Path | None) -> list[markup.Html]:
-    """The run's loss curve and a table of its facts, or the reason why there are none."""
+    """The run's curves and a table of its facts, or the reason why there are none."""
+    from nbtoolkit.runs.naming import name_of
     from nbtoolkit.runs.run import Run
 
     if directory is None:
@@ -89,10 +93,13 @@ def _training_section(directory: Path | None) -> list[markup.Html]:
         return [markup.notice("warning", f"There is no loss curve, because the run {directory.name} cannot be read.")]
     # A report is for passing on, so it names no folder's path.
     facts = [(title, value) for title, value in run.facts() if title not in ("Model", "Folder", "Went on from")]
-    facts.append(("Run", run.directory.name))
+    facts.append(("Run", name_of(run.directory, run.record)))
     if run.parent:
         facts.append(("Went on from", without_folders(run.parent)))
     for name in SHOWN:
         title = name.replace("_", " ").capitalize()
         facts.append((title, str(run.record.settings.get(name))))
-    return [loss_chart({"training": run.losses}, eval_losses=run.eval_losses), markup.table(facts)]
+    charts = headline_charts([step.metrics for step in run.history], len(run.history))
+    if not method_named(run.method).uses_rewards:  # The loss of a policy gradient stays near 0, whatever is learned.
+        charts.append(loss_chart({"training": run.losses}, eval_losses=run.eval_losses))
+    return [*charts, markup.table(wrapped(facts))]

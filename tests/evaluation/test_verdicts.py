@@ -1,13 +1,17 @@
 """The verdict on given answers, where no tiny model can be trained to give them."""
 
+import json
+
 import numpy as np
 import pytest
 
 from nbtoolkit.data import RowKinds
 from nbtoolkit.evaluation.advice import TrainingFacts
 from nbtoolkit.evaluation.intervals import RowScores, changes
+from nbtoolkit.evaluation.stored_messages import from_stored, to_stored
 from nbtoolkit.evaluation.tasks import Reply, ScoredCall, Task
 from nbtoolkit.evaluation.verdicts import Evidence, Verdict
+from nbtoolkit.widgets.wording import for_widgets
 from tests.tiny import chat
 
 TRAINING = TrainingFacts("sft", 1e-3, 1e-3, False, False, [1.0], {})
@@ -113,3 +117,22 @@ def test_two_equal_models_will_do_only_if_they_are_any_good(right, advice):
     expected = list("abc") * 20
     answers = right_on(right, expected)
     assert advice in verdict(expected, answers, answers, is_against_another=True).text
+
+
+@pytest.mark.parametrize("right", [60, 40, 0])
+def test_a_model_that_forgot_is_told_of_replay_where_that_can_help(right):
+    expected = list("abc") * 20
+
+    def text(**facts):
+        return verdict(expected, ["?"] * 60, right_on(right, expected), **facts).text
+
+    forgot = {"has_forgotten": True, "takes_replay": True}
+    assert 'set replay="auto"' in text(**forgot) and 'under "More settings"' in for_widgets(text(**forgot))
+    assert "raise replay" in text(**forgot, had_replay=True) and "auto" not in text(**forgot, had_replay=True)
+    assert "replay" not in text(has_forgotten=True) + text(takes_replay=True)
+
+
+def test_a_verdict_names_the_widgets_controls_also_after_it_was_stored():
+    text = verdict(list("abc") * 20, ["?"] * 60, ["?"] * 60).text
+    reopened = from_stored(json.loads(json.dumps(to_stored(text))))
+    assert reopened.endswith("train for more epochs.") and for_widgets(reopened).endswith('raise "Epochs".')

@@ -88,16 +88,20 @@ def test_both_servers_give_the_notebooks_labels_and_never_another_answer(tiny_mo
 
 
 @needs_llama_cpp
-def test_both_servers_give_the_notebooks_json_and_keep_to_a_given_schema(tiny_model, ollama):
+def test_both_servers_give_the_notebooks_json_and_keep_to_the_schema(tiny_model, ollama):
     model, _ = trained_on(tiny_model(), {key: json.dumps(value) for key, value in OBJECTS.items()}, prompt="thing")
     in_notebook = nbt.generate(model, list(OBJECTS), progress=None)
     assert list(map(json.loads, in_notebook)) == list(OBJECTS.values())
     with served(nbt.export(model, "out/a.gguf", precision="f32", check=False, progress=None), ollama) as askers:
         for ask in askers:
             assert [ask(thing) for thing in OBJECTS] == in_notebook
-            ask.__globals__["SCHEMA"]["properties"]["colour"] = {"const": "pink"}
-            ask.__globals__["SCHEMA"]["properties"]["n"] = {"const": 7}
-            assert json.loads(ask("sky")).items() >= {"colour": "pink", "n": 7}.items()
+            assert [choice["required"] for choice in ask.__globals__["SCHEMA"]["anyOf"]] == [
+                ["colour", "wet", "n"],
+                ["colour", "n"],
+            ]
+            ask.__globals__["SCHEMA"] = {"type": "object", "properties": {"n": {"const": 7}}, "required": ["n"]}
+            ask.__globals__["SCHEMA"]["additionalProperties"] = False
+            assert json.loads(ask("sky")) == {"n": 7}
 
 
 def test_the_schema_comes_from_the_rows_or_else_from_the_evaluation(tiny_model, monkeypatch):

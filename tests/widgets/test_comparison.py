@@ -1,8 +1,12 @@
+import dataclasses
+import re
+
 import pytest
 
 from nbtoolkit import ToolkitError
-from nbtoolkit.evaluation.scores import Evaluation, Scores
+from nbtoolkit.evaluation.scores import Breakdown, Evaluation, Scores
 from nbtoolkit.widgets.comparison import Comparison
+from nbtoolkit.widgets.label_views import label_views
 
 
 def evaluation(count):
@@ -38,7 +42,7 @@ def test_pages_and_filters():
     assert (shown(view), view._position.value, view._next.disabled) == ([10, 11], "11 to 12 of 12", True)
     view._previous.click()
     assert shown(view) == [5, 6, 7, 8, 9]
-    for name, rows in (("Wrong after", [0, 7]), ("Broken by training", [0]), ("Fixed by training", [1, 2, 3, 4, 5])):
+    for name, rows in (("Wrong answers", [0, 7]), ("Broken by training", [0]), ("Fixed by training", [1, 2, 3, 4, 5])):
         view._filter.value = name
         assert shown(view) == rows
 
@@ -56,3 +60,13 @@ def test_raw_text_and_bad_input():
     assert "no answers" in Comparison(evaluation(0)).children[1].value
     with pytest.raises(ToolkitError, match="evaluate"):
         Comparison(evaluation(1).base)
+
+
+def test_the_matrix_of_many_labels_has_the_most_confused_ones_and_all_their_rows():
+    labels = [f"<{n}>" for n in range(77)]
+    figures = {label: {"rows": 40} for label in labels}
+    confusions = (("<70>", "<3>", 9), ("<70>", "nonsense", 4), ("<3>", "<70>", 2))
+    page = label_views(dataclasses.replace(evaluation(1), by_label=Breakdown("Label", figures), confusions=confusions))
+    rows = [re.findall(r">([^<>]*)</td>", row) for row in page.split("<tr")[2:]]
+    assert [rows[0][:2], rows[0][-1], rows[1][:2], len(rows)] == [["27", "9"], "4", ["2", "38"], 12]
+    assert "12 most confused of 77" in page and "&lt;70&gt;" in page and "<70>" not in page

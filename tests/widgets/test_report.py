@@ -18,7 +18,7 @@ def evaluation(tiny_model, tmp_path_factory):
 
 def test_it_stands_alone_with_the_curve_and_every_answer_as_text(evaluation):
     page = save_report(evaluation, "out/report.html").read_text(encoding="utf-8")
-    assert [address[:22] for address in re.findall(r'(?:src|href)="([^"]*)', page)] == ["data:image/png;base64,"]
+    assert {address[:22] for address in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:image/png;base64,"}
     assert "in 2 steps" in page
     assert all(f"{scores.loss:.3f}" in page for scores in (evaluation, evaluation.base))
     assert all(thing in page for thing in tiny.COLOURS)
@@ -49,3 +49,12 @@ def test_it_replaces_a_report_and_nothing_else_unless_told(evaluation):
     for name in ("scores.csv", "scores.JSONL", "scores.pdf"):
         with pytest.raises(nbt.ToolkitError, match="is an HTML page"):
             save_report(evaluation, name)
+
+
+def test_grpo_is_charted_by_its_reward(tiny_model):
+    options = {"num_generations": 2, "max_completion_length": 2}
+    fields = {"method": "grpo", "rewards": ["exact_match"], "method_options": options, "max_steps": 2, "batch_size": 2}
+    model, _ = pipeline.trained(tiny_model(), **fields)
+    evaluation = nbt.evaluate(model, tiny.colour_rows(2), forgetting=False, progress=None)
+    page = save_report(evaluation, "report.html").read_text()
+    assert "Curve of the reward" in page and "Loss curve" not in page
