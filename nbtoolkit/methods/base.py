@@ -126,6 +126,9 @@ class Method(abc.ABC, Generic[ExamplesT]):
     has_token_loss: ClassVar[bool] = False
     """Whether the loss is the plain mean over the trained tokens, so that threads can share a step without state."""
 
+    # Replay, whose rows need `has_token_loss`
+    why_no_replay: ClassVar[str] = "this method's loss does not train on given answers."
+
     # "auto"
     rate_factor: ClassVar[float] = 1
     """The usual learning rate, as a share of SFT's."""
@@ -221,6 +224,9 @@ class Method(abc.ABC, Generic[ExamplesT]):
         options = self.options(recipe)
         if recipe.rewards:
             self._require_use_for_rewards()
+        if recipe.replay not in (0, "auto") and not self.has_token_loss:
+            way_out = setting("replay=0", verb="Set") + " or 'auto', and replay in the SFT stage before it."
+            raise ToolkitError(f"replay is {recipe.replay:g}, but {self.why_no_replay} " + way_out)
         if recipe.lora_dropout and options.get("disable_dropout"):
             raise ToolkitError(
                 "lora_dropout would do nothing, because disable_dropout is on, as it is by default in trl's DPO. "

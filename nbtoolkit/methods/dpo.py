@@ -41,6 +41,7 @@ class Dpo(Method[Pairs]):
     """Learn from pairs of a chosen and a rejected answer."""
 
     name = "dpo"
+    why_no_replay = "DPO learns from pairs, which a general prompt lacks. Its beta keeps the model near its start."
     needs_pairs = True
     refines = True
     rows_together = PAIRED

@@ -62,6 +62,7 @@ class Grpo(Method[Prompts]):
     """Learn from the rewards of the model's own answers to prompts."""
 
     name = "grpo"
+    why_no_replay = "GRPO learns from rewards, which a general prompt lacks. A beta keeps the model near its start."
     needs_answers = False
     uses_rewards = True
     refines = True

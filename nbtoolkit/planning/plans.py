@@ -135,7 +135,7 @@ class Plan:
 
     @property
     def seconds(self) -> float | None:
-        """How long the training steps will take. Loading, saving and held-out evaluations come on top.
+        """How long the steps and the answers of `replay` will take. Loading, saving and evaluations come on top.
 
         On this computer it comes from a brief trial, until steps of this kind have run. For another it comes from the
         card's published rates, and is None if no card like it is known. Without data it is for `max_steps` steps, or

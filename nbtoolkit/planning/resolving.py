@@ -29,7 +29,8 @@ from nbtoolkit.hardware.machine import Cpu
 from nbtoolkit.hardware.setup import PipelineSetup
 from nbtoolkit.hardware.storage import folder_warning
 from nbtoolkit.methods import method_named
-from nbtoolkit.planning import fitting, starting, tuning
+from nbtoolkit.methods.replay import ReplayPrompt
+from nbtoolkit.planning import fitting, replaying, starting, tuning
 from nbtoolkit.planning.anatomy import (
     Anatomy,
     LoraTargets,
@@ -117,9 +118,11 @@ def make_plan(
         tokenizer = tokenizer or _cached_tokenizer(starting.tokenizer_arguments(recipe, start), id(config))
         starting.check_tokens(recipe, start, tokenizer, config)
     examples = None
+    replay = replaying.choose_without_data(recipe)
     if data is not None:
         prompted, examples = _tokenize_for_training(recipe, data, start, tokenizer, config, progress)
         warnings += [*examples.warnings(), *prompted.warnings]
+        replay = replaying.choose(recipe, examples, prompted, tokenizer, hub.context_length(config))
         if has_fallback_template(tokenizer):
             warnings.append(
                 f"{recipe.model} has no chat template, so it gets a simple one, which is saved with the run."
@@ -128,7 +131,10 @@ def make_plan(
         embeddings = starting.vocabulary_size(anatomy.vocabulary, tokenizer, recipe.new_tokens)
         warnings += starting.check_embeddings(recipe.model, tokenizer, embeddings, examples)
 
-    plan = _Planner(config, anatomy, machine, occupancy, examples, loaded, start).plan(recipe, data, warnings)
+    planner = _Planner(config, anatomy, machine, occupancy, examples, replay.prompts, loaded, start)
+    plan = planner.plan(recipe.replace(replay=replay.share), data, warnings)
+    if asked.replay:
+        reasons["replay"] = replaying.explained(replay, plan.settings, examples, plan.blueprint.work)
     return dataclasses.replace(plan, recipe=asked, reasons=plan.reasons | reasons)
 
 
@@ -242,6 +248,7 @@ class _Planner:
     machine: Machine
     occupancy: Occupancy
     examples: Examples | None
+    replay_prompts: tuple[ReplayPrompt, ...]
     loaded: LoadedState
     start: PeftAdapter | None
 
@@ -438,7 +445,7 @@ class _Planner:
     def _workload(self, recipe: Recipe) -> tuple[int, str, Workload]:
         """The resolved `max_length`, its reason, and the workload at that length."""
         if self.examples is not None:
-            work = Workload.of(recipe, self.examples)
+            work = Workload.of(recipe, self.examples, self.replay_prompts)
             if recipe.max_length != "auto" and recipe.max_length < work.longest_row:  # A shorter length is being tried.
                 return recipe.max_length, AS_ASKED, Workload.assumed(recipe, recipe.max_length)
             return self.examples.max_length, self.examples.max_length_reason, work

@@ -6,7 +6,7 @@ step_time.py has the arithmetic of a step.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from nbtoolkit.data import Row
 from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.cards import CardFacts, card_like, card_named, find_card
 from nbtoolkit.hardware.choices import real_arch
+from nbtoolkit.methods.replay import ANSWERED_AT_ONCE
 from nbtoolkit.planning.anatomy import Anatomy
 from nbtoolkit.planning.rates import Rates, card_rates, usual_cpu_rates
 from nbtoolkit.planning.step_time import StepTimer
@@ -38,7 +39,7 @@ _USUAL_ANSWERS = 1 / 2
 
 
 class TimeEstimate(NamedTuple):
-    """The seconds that a run's steps will take."""
+    """The seconds that a run's steps will take, with the answering of replayed prompts."""
 
     seconds: float
     least: float
@@ -74,7 +75,7 @@ class RunTimer:
         if any(layer.expert_width or layer.state_width for layer in self.anatomy.layers):
             most *= _MOST_IF_ROUGH
         if not self.work.generated_rows:
-            seconds = self._seconds(speed.rates)
+            seconds = self._seconds(speed.rates) + self._answering_seconds(speed.rates)
             return TimeEstimate(seconds, least * seconds, most * seconds, speed.basis)
         shortest, usual, longest = (
             self._seconds(speed.rates, share) for share in (_SHORTEST_ANSWERS, _USUAL_ANSWERS, 1)
@@ -85,6 +86,9 @@ class RunTimer:
     def at_measured_speed(self, tokens_per_second: float) -> TimeEstimate:
         """The time at the speed of steps that have run."""
         seconds = self.work.timed_tokens / tokens_per_second
+        if self.work.replayed:
+            rates = self._rates_without_trial()
+            seconds *= 1 + self._answering_seconds(rates) / self._seconds(rates)
         least, most = _MEASURED
         basis = "the steps that have run"
         if self.work.generated_rows:
@@ -94,8 +98,21 @@ class RunTimer:
 
     def token_cost(self) -> float:
         """A measure of a token's work, by which one run's speed carries over to other rows. It needs no trial."""
-        speed = self._specified_speed() or self._card_speed(card_named("RTX 3060"))
-        return self._seconds(speed.rates) / self.work.timed_tokens
+        return self._seconds(self._rates_without_trial()) / self.work.timed_tokens
+
+    def _rates_without_trial(self) -> Rates:
+        return (self._specified_speed() or self._card_speed(card_named("RTX 3060"))).rates
+
+    def _answering_seconds(self, rates: Rates) -> float:
+        """The time in which the starting model answers the replayed prompts. One batch stands for all."""
+        batch = self.work.replayed[:ANSWERED_AT_ONCE]
+        if not batch:
+            return 0
+        writing, only_training = (
+            StepTimer(self.settings, self.anatomy, work, self.options, self.speed_ups, rates).seconds(batch)
+            for work in (replace(self.work, generated_rows=len(batch)), self.work)
+        )
+        return (writing - only_training) * len(self.work.replayed) / len(batch)
 
     def _seconds(self, rates: Rates, answer_share: float = 1) -> float:
         """Time the sampled steps, and scale that up to the whole run by its tokens."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,6 +11,16 @@ import numpy as np
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.data import Examples, Pairs, Prompts, Row, Tokenized
 from nbtoolkit.methods import method_named
+from nbtoolkit.methods.replay import (
+    ANSWER_TOKENS,
+    PROMPT_COUNT,
+    ReplayPrompt,
+    WithReplay,
+    interleaved,
+    replayed_per_epoch,
+    replayed_row,
+    rows_per_epoch,
+)
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.batches import Packer
 
@@ -25,6 +36,8 @@ _MOST_ROWS = 100_000
 # The time is worked out from at most so many rows, and from at most so many examples of a step.
 _TIMED_ROWS = 128
 _TIMED_EXAMPLES = 32
+# Without data, a general prompt in its chat template is taken to have so many tokens.
+_ASSUMED_PROMPT_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,10 @@ class Workload:
     """The share of the steps in which that reference scores the rows. What it gives a fixed row is kept."""
     shared_history_tokens: int = 0
     """If turns of a conversation are separate examples, the size of a heavy step in which they share their start."""
+    replayed: tuple[Row, ...] = field(default=(), compare=False, repr=False)
+    """The general prompts that are answered before the first step, each with an answer as long as its limit."""
+    replay_cut_at: int | None = None
+    """`max_length`, if that shortens replayed rows."""
 
     @classmethod
     def assumed(cls, recipe: Recipe, max_length: int) -> Workload:
@@ -66,45 +83,67 @@ class Workload:
         rows_per_example = method_named(recipe.method).rows_per_example(recipe)
         rows = recipe.batch_size * rows_per_example
         step_tokens = rows * max_length
-        steps = total_steps(recipe, ASSUMED_ROWS)
-        steps_per_epoch = math.ceil(ASSUMED_ROWS / recipe.batch_size)
+        epoch_rows = rows_per_epoch(recipe.replay, ASSUMED_ROWS)
+        steps = total_steps(recipe, epoch_rows)
+        steps_per_epoch = math.ceil(epoch_rows / recipe.batch_size)
+        replayed_rows = _replayed_in(recipe, ASSUMED_ROWS, steps)
+        task_rows = assumed_rows(recipe) - (replayed_rows if recipe.max_steps else 0)
+        replayed_length = min(max_length, _ASSUMED_PROMPT_TOKENS + ANSWER_TOKENS)
+        numbers = range(min(replayed_rows, PROMPT_COUNT))
         return cls(
             longest_row=max_length,
             batch_size=rows,
             step_tokens=step_tokens,
             steps=recipe.max_steps,
             timed_steps=steps,
-            timed_tokens=assumed_rows(recipe) * rows_per_example * max_length,
+            timed_tokens=task_rows * rows_per_example * max_length + replayed_rows * replayed_length,
+            replayed=tuple(replayed_row([n] * _ASSUMED_PROMPT_TOKENS, [0] * ANSWER_TOKENS) for n in numbers),
             sampled_steps=(_assumed_step(_timed_examples(recipe), rows_per_example, max_length),),
         )._for_method(recipe, steps / steps_per_epoch)
 
     @classmethod
-    def of(cls, recipe: Recipe, examples: Examples) -> Workload:
-        """The workload of these tokenised examples."""
+    def of(cls, recipe: Recipe, task: Examples, prompts: Sequence[ReplayPrompt] = ()) -> Workload:
+        """The workload of the task's tokenised examples, and of the general prompts that the recipe replays."""
         rows_per_example = method_named(recipe.method).rows_per_example(recipe)
+        epoch_rows = rows_per_epoch(recipe.replay, len(task))
+        steps = total_steps(recipe, epoch_rows)
+        steps_per_epoch = math.ceil(epoch_rows / recipe.batch_size)
+        replayed = [replayed_row(prompt.tokens, [0] * prompt.limit) for prompt in prompts]
+        examples = with_replay(task, replayed)
         row_lengths = examples.side_lengths if isinstance(examples, Pairs) else examples.lengths
         example_lengths = examples.lengths * rows_per_example if isinstance(examples, Prompts) else examples.lengths
         longest_row = int(row_lengths.max())
-        examples_per_step = min(recipe.batch_size, len(examples))
-        turns = turn_groups(examples)
-        groups = np.arange(len(examples)) if turns is None else turns
-        sampled = np.linspace(0, len(examples) - 1, min(_SAMPLE, len(examples)))
-        steps = total_steps(recipe, len(examples))
-        steps_per_epoch = math.ceil(len(examples) / recipe.batch_size)
+        examples_per_step = min(recipe.batch_size, epoch_rows)
+        turns = turn_groups(task)
+        groups = np.arange(len(task)) if turns is None else turns
+        sampled = np.linspace(0, len(task) - 1, min(_SAMPLE, len(task)))
+        sampled_rows = [task[int(index)] for index in sampled]
+        prefix = Packer(sampled_rows, share=True).prefix
+        # Memory is worked out as if all rows began with `prefix`. What replayed rows lack of it is added to them.
+        unshared = prefix - min(prefix, Packer(sampled_rows + replayed[:_SAMPLE], share=True).prefix)
+        in_memory = example_lengths + unshared * (np.arange(len(examples)) >= len(task))
+        replayed_in_step = math.ceil(examples_per_step * (1 - len(task) / epoch_rows))
+        history_tokens = 0
+        if turns is not None:
+            history_tokens = _joined_tokens(task, min(examples_per_step, len(task)))
+            history_tokens += replayed_in_step * max((len(row.input_ids) for row in replayed), default=0)
+        is_cut = any(prompt.limit < ANSWER_TOKENS for prompt in prompts)
         # Where the rows of an example share a prompt that is computed once, nearly all other tokens are scored.
         target_share = float((examples.trained_counts / example_lengths).max()) if rows_per_example == 1 else 1.0
         return cls(
             longest_row=longest_row,
             batch_size=examples_per_step * rows_per_example,
-            step_tokens=_heaviest_step(recipe, example_lengths, groups, steps),
-            prefix=Packer([examples[int(index)] for index in sampled], share=True).prefix,
-            shared_history_tokens=0 if turns is None else _joined_tokens(examples, examples_per_step),
+            step_tokens=_heaviest_step(recipe, in_memory, groups, steps),
+            prefix=prefix,
+            shared_history_tokens=history_tokens,
             target_share=target_share,
             rows_vary=bool(rows_per_example > 1 or example_lengths.mean() < 0.95 * longest_row),
             steps=steps,
             timed_steps=steps,
             timed_tokens=_total_tokens(recipe, example_lengths, groups, steps),
             sampled_steps=_sampled_steps(recipe, examples, groups, steps),
+            replayed=tuple(replayed[: _replayed_in(recipe, len(task), steps)]),
+            replay_cut_at=max(len(row.input_ids) for row in replayed) if is_cut else None,
         )._for_method(recipe, steps / steps_per_epoch)
 
     def _for_method(self, recipe: Recipe, epochs: float) -> Workload:
@@ -119,11 +158,19 @@ class Workload:
 
 
 def total_steps(settings: Recipe, rows: int) -> int:
-    """The optimiser steps of a run on so many examples. `max_steps` outranks `epochs`, as in trl."""
+    """The optimiser steps of a run with so many rows in an epoch. `max_steps` outranks `epochs`, as in trl."""
     steps = settings.max_steps or float(settings.epochs) * math.ceil(rows / settings.batch_size)
     if not settings.max_steps and steps > _MOST_STEPS:
         raise ToolkitError(f"epochs is {settings.epochs:g}, which makes over {_MOST_STEPS:,} steps. Try 1 to 3 epochs.")
     return max(1, math.ceil(round(steps, 9)))
+
+
+def with_replay(task: Examples, replayed: Sequence[Row]) -> Examples:
+    """The rows that `epoch_order` indexes: the task's examples, and then any replayed ones."""
+    if not replayed:
+        return task
+    assert isinstance(task, Tokenized)  # Only a method with a token loss replays.
+    return WithReplay(task, replayed)
 
 
 def assumed_rows(settings: Recipe) -> int:
@@ -150,7 +197,10 @@ def turn_groups(examples: Examples) -> np.ndarray | None:
 
 
 def epoch_order(recipe: Recipe, groups: np.ndarray, epoch: int) -> np.ndarray:
-    """The examples' indices in the order of training. `groups` numbers them from 0, and equal numbers stay together."""
+    """The examples' indices in the order of training. `groups` numbers them from 0, and equal numbers stay together.
+
+    Indices beyond those of `groups` are the rows that the recipe replays.
+    """
     group_count = groups[-1] + 1
     if recipe.shuffle:
         # NumPy keeps this generator's stream fixed across releases, so a run resumes alike after an upgrade.
@@ -158,13 +208,25 @@ def epoch_order(recipe: Recipe, groups: np.ndarray, epoch: int) -> np.ndarray:
     else:
         group_order = np.arange(group_count)
     place_of_group = np.argsort(group_order)
-    return np.argsort(place_of_group[groups], kind="stable")
+    return interleaved(np.argsort(place_of_group[groups], kind="stable"), recipe.replay, epoch)
+
+
+def _steps_per_epoch(recipe: Recipe, examples: int) -> int:
+    return math.ceil(rows_per_epoch(recipe.replay, examples) / recipe.batch_size)
+
+
+def _replayed_in(recipe: Recipe, examples: int, steps: int) -> int:
+    """How many rows a run of so many steps replays."""
+    whole_epochs, further_steps = divmod(steps, _steps_per_epoch(recipe, examples))
+    last_rows = interleaved(np.arange(examples), recipe.replay, 0)[: further_steps * recipe.batch_size]
+    return whole_epochs * replayed_per_epoch(recipe.replay, examples) + int((last_rows >= examples).sum())
 
 
 def _heaviest_step(recipe: Recipe, lengths: np.ndarray, groups: np.ndarray, steps: int) -> int:
     """The tokens of the heaviest step. In a very long run, that of the first epochs is as good as any."""
-    step_starts = np.arange(0, len(lengths), recipe.batch_size)
-    epochs = min(math.ceil(steps / len(step_starts)), _MOST_EPOCHS, math.ceil(_MOST_ROWS / len(lengths)))
+    epoch_rows = rows_per_epoch(recipe.replay, len(groups))
+    step_starts = np.arange(0, epoch_rows, recipe.batch_size)
+    epochs = min(math.ceil(steps / len(step_starts)), _MOST_EPOCHS, math.ceil(_MOST_ROWS / epoch_rows))
     heaviest = int(lengths.max())
     for epoch in range(epochs):
         tokens_by_step = np.add.reduceat(lengths[epoch_order(recipe, groups, epoch)], step_starts)
@@ -174,10 +236,10 @@ def _heaviest_step(recipe: Recipe, lengths: np.ndarray, groups: np.ndarray, step
 
 
 def _total_tokens(recipe: Recipe, lengths: np.ndarray, groups: np.ndarray, steps: int) -> int:
-    """The tokens of all steps."""
-    whole_epochs, further_steps = divmod(steps, math.ceil(len(lengths) / recipe.batch_size))
-    last_order = epoch_order(recipe, groups, min(whole_epochs, _MOST_EPOCHS))
-    return whole_epochs * int(lengths.sum()) + int(lengths[last_order[: further_steps * recipe.batch_size]].sum())
+    """The tokens of all steps. The replayed rows of one epoch stand for those of the others."""
+    whole_epochs, further_steps = divmod(steps, _steps_per_epoch(recipe, len(groups)))
+    last_epoch = lengths[epoch_order(recipe, groups, min(whole_epochs, _MOST_EPOCHS))]
+    return whole_epochs * int(last_epoch.sum()) + int(last_epoch[: further_steps * recipe.batch_size].sum())
 
 
 def _timed_examples(recipe: Recipe) -> int:
@@ -191,7 +253,7 @@ def _sampled_steps(recipe: Recipe, examples: Examples, groups: np.ndarray, steps
     rows_per_example = method_named(recipe.method).rows_per_example(recipe)
     order = epoch_order(recipe, groups, 0)
     size = _timed_examples(recipe)
-    available = min(steps, math.ceil(len(examples) / recipe.batch_size))
+    available = min(steps, _steps_per_epoch(recipe, len(groups)))
     count = min(available, max(1, _TIMED_ROWS // (size * rows_per_example)))
     sampled = []
     for number in range(count):

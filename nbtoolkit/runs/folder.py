@@ -40,6 +40,7 @@ CHECKPOINTS = "checkpoints"
 PROGRESS = "progress.html"
 REWARDS = "rewards.json"
 TRAINED_ROWS = "trained_rows.safetensors"
+REPLAY = "replay.json"
 EVALUATIONS = "evaluations"
 OWN_NAMES = (
     RECORD,
@@ -52,6 +53,7 @@ OWN_NAMES = (
     PROGRESS,
     REWARDS,
     TRAINED_ROWS,
+    REPLAY,
     EVALUATIONS,
 )
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -18,6 +18,7 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import if_offered, in_code, joined, message_of, setting
 from nbtoolkit.data import Examples
 from nbtoolkit.events import Listener, Note, ignore
+from nbtoolkit.methods.replay import rows_per_epoch
 from nbtoolkit.methods.rewards import Rewards, is_built_in
 from nbtoolkit.planning import Plan
 from nbtoolkit.planning.workload import total_steps
@@ -125,7 +126,7 @@ def _identity(
     identity = fingerprinted(plan.settings) | {
         "model": digest,
         "data": rows.fingerprint,
-        "steps": total_steps(plan.settings, len(rows)),
+        "steps": total_steps(plan.settings, rows_per_epoch(plan.replay, len(rows))),
         "lora_targets": sorted(plan.blueprint.peft_targets),
         "early_stopping": early_stopping,
     }
@@ -133,6 +134,8 @@ def _identity(
         plan.has_quantized_experts
     ):  # Only then, so that the runs from before experts were quantized keep their fingerprints.
         identity["quantize_experts"] = True
+    if cut_at := plan.blueprint.work.replay_cut_at:  # The task's tokens need not show this max_length.
+        identity["replay_length"] = cut_at
     if plan.blueprint.start:
         identity["start_from"] = plan.blueprint.start.digest
     if rewards:

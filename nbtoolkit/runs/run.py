@@ -262,6 +262,8 @@ class Run:
         rows = [("Model", self.record.model), ("Steps", f"{len(self.history):,} of {self.record.total_steps:,}")]
         if self.parent:
             rows.append(("Went on from", self.parent))
+        if share := self.record.settings.get("replay"):
+            rows.append(("Replay", f"{100 * share:.3g}% of the rows are general prompts"))
         if self.history:
             first = headline(self.history[0].loss, self.history[0].metrics)
             last = headline(self.history[-1].loss, self.history[-1].metrics)

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from nbtoolkit import hardware
@@ -23,12 +24,13 @@ from nbtoolkit.evaluation.trained_rows import TrainedRows
 from nbtoolkit.events import Listener, Note, Step, TrainingStarted
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.base import TrainingInputs
+from nbtoolkit.methods.replay import rows_per_epoch
 from nbtoolkit.model import lora, replanning, tokens
 from nbtoolkit.model.generation import answer_tokens, stop_tokens
 from nbtoolkit.model.handle import Model
 from nbtoolkit.planning.plans import record_speed
 from nbtoolkit.planning.prompting import prompting
-from nbtoolkit.planning.workload import turn_groups
+from nbtoolkit.planning.workload import turn_groups, with_replay
 from nbtoolkit.pretrained import hub
 from nbtoolkit.runs import checkpoints, folder, identity, reward_source, saved_adapter, training_rows
 from nbtoolkit.runs.checkpoints import CheckpointState
@@ -41,6 +43,7 @@ from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.training.continuing import earlier_run
 from nbtoolkit.training.loop import Diverged, PartialUpdate, Schedule, TrainingLoop
 from nbtoolkit.training.optimiser import Optimiser
+from nbtoolkit.training.replaying import replayed_rows
 from nbtoolkit.training.trackers import require_trackers, tracking
 
 # The outcomes of checking the fast step. A run records the first of these that any rank had.
@@ -270,6 +273,7 @@ class Job:
                 self._add_adapter()
                 outcomes = self._parallel.gather(replanning.verify_and_replan(self._model, self._progress))
                 self.run.record.verified = min(outcomes, key=_VERIFIED.index)
+                self._replayed = replayed_rows(self._model, self.run, self._parallel, self._progress)
                 with self._model.computing(training=True) as stepper:
                     stack.callback(stepper.drop_speed_ups)  # Before the heap is trimmed, or it would keep that memory.
                     stepper.borrows_generators = threading.current_thread() is threading.main_thread()
@@ -314,14 +318,17 @@ class Job:
         plan = self._model.plan
         run = self.run
         groups = turn_groups(self._examples) if run.record.joins_turns else None
-        schedule = Schedule(plan.settings, len(self._examples), groups)
+        if groups is None:
+            groups = np.arange(len(self._examples))
+        schedule = Schedule(plan.settings, rows_per_epoch(plan.replay, len(self._examples)), groups)
+        examples = with_replay(self._examples, self._replayed)
         # The objective comes before the checkpoint is restored, so that a reference policy is the initial adapter.
         inputs = TrainingInputs(
             settings=plan.settings,
             total_steps=schedule.steps,
             stepper=stepper,
             parallel=self._parallel,
-            examples=self._examples,
+            examples=examples,
             eval_examples=self._eval_examples,
             rewards=self._rewards,
             first_epoch=schedule.first_epoch,
@@ -353,7 +360,7 @@ class Job:
             stepper=stepper,
             objective=objective,
             optimiser=optimiser,
-            examples=self._examples,
+            examples=examples,
             has_eval_examples=bool(self._eval_examples),
             history=run.history,
             parallel=self._parallel,

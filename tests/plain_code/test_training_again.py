@@ -73,6 +73,11 @@ CASES = MAIN | {
         dialogues(reasoning="<think>Hm</think>"),
         {"chat_template": templates.REWRITING, "schedule": "cosine", "warmup": 0.3, "micro_batch_tokens": 1, "seed": 3},
     ),
+    "replay": Case(
+        dialogues(system="Be brief.", reasoning="<think>Hm</think>"),
+        {"chat_template": templates.REWRITING, "replay": 0.3, "max_steps": 9},
+    ),
+    "replay-goes-on": Case(tiny.colour_rows(10), {"replay": "auto", "max_length": 50}, goes_on=True),
     "tools-and-cut-rows": Case(
         [
             {"messages": [shipped.user("Tide?"), shipped.answer(tide={"port": "A"})], "tools": [{"name": "tide"}]},
@@ -164,7 +169,7 @@ def saved(request, tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sample(9, always=(*MAIN, "hostile", "notebook", "grpo-goes-on"))
+@pytest.mark.sample(10, always=(*MAIN, "hostile", "notebook", "grpo-goes-on", "replay"))
 def test_the_code_has_the_losses_of_the_run_and_saves_the_same_adapter(saved, name):
     run, file, events = saved[name]
     outcome = outcome_of(file)

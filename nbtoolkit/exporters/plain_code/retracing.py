@@ -19,7 +19,8 @@ from nbtoolkit.planning.anatomy import Anatomy, anatomy_of
 from nbtoolkit.planning.prompting import prompting
 from nbtoolkit.pretrained import hub
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.runs import reopening, training_rows
+from nbtoolkit.runs import folder, reopening, replayed_answers, training_rows
+from nbtoolkit.runs.replayed_answers import ReplayedAnswer
 from nbtoolkit.runs.run import Run
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class RetracedRun:
     """The rows, as they were prompted."""
     examples: Examples
     """They have the run's fingerprint."""
+    replayed: list[ReplayedAnswer]
 
 
 def retrace(run: Run, given: Data | None, changes: Mapping[str, Any], progress: Listener) -> RetracedRun:
@@ -54,6 +56,7 @@ def retrace(run: Run, given: Data | None, changes: Mapping[str, Any], progress: 
     tokenizer = reopening.tokenizer_of(run, settings, progress)
     tokenizer.chat_template = run.record.chat_template or tokenizer.chat_template
     start = _start(run, changes.get("start_from"))
+    replayed = _replayed(run)
 
     method = method_named(settings.method)
     kinds = run.record.trained.kinds
@@ -62,7 +65,7 @@ def retrace(run: Run, given: Data | None, changes: Mapping[str, Any], progress: 
             data = prompting(settings, rows, start, tokenizer).data if run.record.supplies_prompts else rows
             examples = method.examples(settings, data, tokenizer, hub.context_length(config), kinds, progress)
             if examples.fingerprint == run.record.identity["data"]:
-                return RetracedRun(run, settings, config, anatomy, tokenizer, start, data, examples)
+                return RetracedRun(run, settings, config, anatomy, tokenizer, start, data, examples, replayed)
     raise _no_rows(run, given)
 
 
@@ -97,6 +100,19 @@ def _start(run: Run, moved_to: object) -> PeftAdapter | None:
             "Say where it is now with " + setting("start_from=") + "."
         )
     return start
+
+
+def _replayed(run: Run) -> list[ReplayedAnswer]:
+    """The general prompts that the run replayed, with their answers."""
+    if not run.record.settings.get("replay"):
+        return []
+    answers = replayed_answers.read(run.directory, run.record.fingerprint)
+    if answers is None:
+        raise ToolkitError(
+            f"This run replays general prompts, and their answers in {run.directory / folder.REPLAY} are damaged or "
+            "missing. Restore that file, continue the run if it is unfinished, or train a new one."
+        )
+    return answers
 
 
 def _no_rows(run: Run, given: Data | None) -> ToolkitError:

@@ -12,6 +12,9 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from nbtoolkit.common.files import JsonObject
 from nbtoolkit.data import ChatFormat
 from nbtoolkit.exporters.plain_code.draft import WIDTH, Draft, call
 from nbtoolkit.exporters.plain_code.model_code import ModelCode
@@ -31,6 +34,15 @@ _OTHER_IMPORTED = ("numpy", "pandas", "safetensors", "tokenizers", "triton", "tq
 _ONLY_LORA_DECAYS = """\
 def get_decay_parameter_names(self, model):  # The other trained weights do not start at zero.
     return [name for name, _ in model.named_parameters() if ".lora_A." in name or ".lora_B." in name]"""
+_REPLAYED_ROWS = """\
+# General prompts with the starting model's own answers, against forgetting. One that was cut short has no end token.
+replayed = [json.loads(line) for line in ({file}).read_bytes().splitlines()]
+dataset = Dataset.from_list([*dataset, *replayed]).select_columns(["input_ids", "labels"])"""
+_REPLAYED_ORDER = """\
+def order(epoch, of_task=order, share={share!a}):  # Each epoch spreads the next replayed rows between the others.
+    count = max(1, round(len(rows) * share / (1 - share)))
+    numbers = (epoch * count + np.arange(count)) % len(replayed)
+    return np.insert(of_task(epoch), np.arange(count) * len(rows) // count, len(rows) + numbers).tolist()"""
 _WHOLE_SCHEDULE = """\
 def create_scheduler(self, num_training_steps, optimizer=None):
     return super().create_scheduler({steps}, optimizer)"""
@@ -67,7 +79,7 @@ class Script:
         sections = [
             Section("Load the model", [model.hardware(), model.tokenizer(), model.model()]),
             Section("Add the adapter", [model.adapter()]),
-            Section("Read the rows", [self._rows(rewards), self._order(), *self._method.definitions]),
+            Section("Read the rows", [self._rows(rewards), self._order(), *self._method.definitions, *self._replay()]),
             Section("Train", [self._trainer_class(), self._config(), self._training()]),
         ]
         self.sections = [Section("Set up", self._preamble()), *sections]
@@ -167,9 +179,7 @@ class Script:
         rows = self._method.rows
         if self._groups is not None:
             rows = [row | {"conversation": group} for row, group in zip(rows, self._groups.tolist(), strict=True)]
-        # Columns may hold half a character, which this writes as JSON's escape for it.
-        content = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows).encode(errors="backslashreplace")
-        file = self._draft.file("rows.jsonl", content)
+        file = self._draft.file("rows.jsonl", _json_lines(rows))
         lines = [f"rows = [json.loads(line) for line in ({file}).read_bytes().splitlines()]"]
         if rewards:
             self._draft.use("runpy")
@@ -190,6 +200,18 @@ class Script:
             f"    places = np.argsort({shuffled}(max(conversations) + 1))\n"
             '    return np.argsort(places[conversations], kind="stable").tolist()'
         )
+
+    def _replay(self) -> list[str]:
+        """The code that adds the replayed rows to the dataset and to the order, as `interleaved` does."""
+        rows: list[JsonObject] = []
+        for answer in self._retraced.replayed:
+            input_ids, trained = answer.row
+            tokens = {"input_ids": input_ids.tolist(), "labels": np.where(trained, input_ids, -100).tolist()}
+            rows.append({"prompt": answer.prompt, "answer": answer.answer, **tokens})
+        if not rows:
+            return []
+        file = self._draft.file("replay.jsonl", _json_lines(rows))
+        return [_REPLAYED_ROWS.format(file=file), _REPLAYED_ORDER.format(share=self._settings.replay)]
 
     def _trainer_class(self) -> str:
         settings = self._settings
@@ -259,3 +281,8 @@ class Script:
             'tokenizer.save_pretrained("adapter")',
         ]
         return "\n".join(lines)
+
+
+def _json_lines(rows: list[JsonObject]) -> bytes:
+    """The content of a .jsonl file. Columns may hold half a character, which becomes JSON's escape for it."""
+    return "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows).encode(errors="backslashreplace")

@@ -26,7 +26,7 @@ class RunOrder(torch.utils.data.Sampler):
         self.epoch = epoch
 
     def __len__(self):
-        return len(rows)
+        return len(order(0))
 
     def __iter__(self):
         return iter(order(self.epoch))"""
