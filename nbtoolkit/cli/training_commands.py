@@ -77,7 +77,7 @@ def run_plan(args: argparse.Namespace) -> Outcome:
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     _add_recipe_arguments(parser)
     parser.add_argument("data", metavar="DATA", help="the training data")
-    parser.add_argument("--eval-data", metavar="DATA", help="rows to measure the evaluation loss on")
+    parser.add_argument("--eval-data", metavar="DATA", help="rows to measure the held-out loss on")
     parser.add_argument(
         "--no-resume", dest="resume", action="store_false", help="start afresh even if a matching run exists"
     )

@@ -155,7 +155,7 @@ def make_spec(
     method.check_recipe(recipe)
     if recipe.early_stopping and eval_data is None:
         way_out = setting("eval_data=", verb="Pass") + in_code(", for instance from data.split()")
-        raise ToolkitError("early_stopping needs an evaluation loss. " + way_out + ".")
+        raise ToolkitError("early_stopping needs a held-out loss. " + way_out + ".")
 
     def read(rows: object) -> Data:
         data = load_for(

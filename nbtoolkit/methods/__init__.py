@@ -19,6 +19,10 @@ def method_named(name: str) -> Method:
 
 
 def likely_method(data: Data) -> str:
-    """Guess the method from the rows: GRPO for prompts without any answer, which nothing else trains on, else SFT."""
+    """Guess the method from the rows: DPO if most are pairs, GRPO for prompts without any answer, else SFT."""
+    from nbtoolkit.data.chat.pairs import are_pairs
+
+    if are_pairs(data):
+        return "dpo"
     has_only_prompts = all(row.get("messages") and row["messages"][-1]["role"] != "assistant" for row in data)
     return "grpo" if has_only_prompts else "sft"

@@ -168,7 +168,7 @@ class Plan:
 
     def reasons_html(self) -> markup.Html:
         """A table of the settings, with the reason for each."""
-        return markup.table(self._reason_rows(), _HEADER)
+        return markup.table([(name, value, markup.prose(why)) for name, value, why in self._reason_rows()], _HEADER)
 
     def _repr_html_(self) -> str:
         return markup.card(self._title(), self.summary_html(), self.reasons_html())

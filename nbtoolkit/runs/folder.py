@@ -55,6 +55,8 @@ OWN_NAMES = (
     TRAINED_ROWS,
     REPLAY,
     EVALUATIONS,
+    "name.txt",
+    "samples.json",
 )
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 

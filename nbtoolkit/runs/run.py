@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from nbtoolkit.common import markup
-from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.common.errors import ToolkitError, refused
 from nbtoolkit.common.files import PathLike, WriteError, write_text
 from nbtoolkit.common.messages import if_offered, setting
 from nbtoolkit.common.units import format_bytes, format_seconds
@@ -25,11 +25,11 @@ from nbtoolkit.evaluation.scores import Evaluation
 from nbtoolkit.events import Step, headline
 from nbtoolkit.planning.tuning import usual_learning_rate
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.runs import checkpoints, folder
+from nbtoolkit.runs import checkpoints, folder, naming
 from nbtoolkit.runs.folder import EVALUATIONS, RunRecord
 from nbtoolkit.runs.writer import is_locked
 
-_EVALUATION_FORMAT = 1
+_EVALUATION_FORMAT = 2
 # Ends the name of an evaluation against a model that the user named.
 _AGAINST = "-against"
 # These always come from run.json. The adapter's scale is not in its weights, so an edited recipe.toml would change its
@@ -77,6 +77,18 @@ class Run:
     def status(self) -> str:
         """One of "running", "finished", "interrupted" and "failed". A background run runs until it frees its model."""
         return "running" if self.controls and self.controls.is_running else self.record.status
+
+    @property
+    def name(self) -> str:
+        """The name that `rename` gave the run, or else one made of its method, its data and when it began."""
+        return naming.name_of(self.directory, self.record)
+
+    def rename(self, name: str) -> Run:
+        """Give the run a name for tables and charts. Its folder stays, and "" brings back its first name."""
+        if not isinstance(name, str):
+            raise refused("name", name, "text")
+        naming.rename(self.directory, name)
+        return self
 
     @property
     def finished_at(self) -> datetime.datetime | None:
@@ -272,7 +284,7 @@ class Run:
             rows.append(("Time", f"{format_seconds(self.train_seconds)} at {speed}"))
             rows.append(("Peak memory", format_bytes(self.peak_bytes)))
         if self.best_step and self.best_step in self.eval_losses:
-            rows.append(("Kept", f"step {self.best_step}, evaluation loss {self.eval_losses[self.best_step]:.3f}"))
+            rows.append(("Kept", f"step {self.best_step}, held-out loss {self.eval_losses[self.best_step]:.3f}"))
         if self.advice:
             rows.append(("Advice", self.advice))
         if self.verified == "fell back":
@@ -353,7 +365,7 @@ def _read_evaluation(file: Path, steps: int) -> _KeptEvaluation | None:
     """Read a stored evaluation. None if the file is damaged, or if the run has been trained further since."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         content = json.loads(file.read_bytes())
-        if content["format"] == _EVALUATION_FORMAT and content["steps"] == steps:
+        if content["format"] in (1, _EVALUATION_FORMAT) and content["steps"] == steps:
             evaluation = Evaluation.from_record(content["evaluation"])
             return _KeptEvaluation(content["made"], dataclasses.replace(evaluation, run_directory=file.parents[1]))
     return None

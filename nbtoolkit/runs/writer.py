@@ -103,7 +103,7 @@ class RunWriter:
             record.other_eval_until = last_evaluated
             changed = in_code("eval_data has changed", otherwise="The held-out rows have changed")
             kept = f"Those up to step {last_evaluated:,} stay in {folder.METRICS} only."
-            self._progress(Note(changed + f", so the evaluation losses start a new curve. {kept}", "warning"))
+            self._progress(Note(changed + f", so the held-out losses start a new curve. {kept}", "warning"))
         record.eval_data = eval_data or record.eval_data
 
     def rewrite_logs(self, history: list[Step]) -> None:

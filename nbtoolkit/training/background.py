@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import FrameType
 
 from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.common.interrupts import calm_interrupt
 from nbtoolkit.common.messages import in_code, message_of
 from nbtoolkit.common.stopping import signals_handled
 from nbtoolkit.data import Data
@@ -54,6 +55,7 @@ class Background:
     def is_running(self) -> bool:
         return self in _running
 
+    @calm_interrupt()
     def wait(self, timeout: float | None) -> None:
         """Block until the thread ends, and raise its error if it had one. An interrupt stops the run."""
         try:

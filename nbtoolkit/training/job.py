@@ -115,7 +115,7 @@ class Job:
                 setting("eval_data=", verb="Pass") + ", for instance from data.split().",
                 otherwise="Hold out some of the data, or clear that setting.",
             )
-            raise ToolkitError("early_stopping needs an evaluation loss. " + way_out)
+            raise ToolkitError(setting("early_stopping") + " needs a held-out loss. " + way_out)
 
         plan = replanning.replan_for_data(model, data, progress)
         current = prompting(
@@ -211,18 +211,20 @@ class Job:
         start = model.plan.blueprint.start
         if start and not model.adapter_is_unsaved and model.run_directory in (None, Path(start.source)):
             return  # It is the adapter that this run starts from.
-        to_go_on = "To go on from it, set start_from to its run or its export."
+        to_go_on = "To go on from it, set " + setting("start_from") + " to its run or its export."
         if model.adapter_is_unsaved and not model.run_directory and resume:
             way_out = in_code(
                 'To keep it, call export(model, "folder", format="adapter") first; to drop it, pass resume=False.',
                 otherwise="Export it first.",
             )
             raise ToolkitError(
-                f"train starts from a fresh adapter, and the model's present one is saved nowhere. {to_go_on} "
+                "train starts from a fresh adapter, and the model's present one is saved nowhere. "
+                + to_go_on
+                + " "
                 + way_out
             )
         kept = f", which stays in {model.adapter_place}" if model.adapter_place else ""
-        self._progress(Note(f"This run does not start from the model's present adapter{kept}. {to_go_on}", "warning"))
+        self._progress(Note(f"This run does not start from the model's present adapter{kept}. " + to_go_on, "warning"))
 
     def _add_adapter(self) -> None:
         """Put the run's initial adapter on the model, and tell the model which run it belongs to."""
@@ -438,7 +440,7 @@ class Job:
         if loop.is_over and loop.best_adapter:
             lora.set_adapter_weights(self._model.module, loop.best_adapter)
             self.run.record.best_step = loop.best_step
-            self._progress(Note(f"Kept the adapter of step {loop.best_step:,}, which had the lowest evaluation loss."))
+            self._progress(Note(f"Kept the adapter of step {loop.best_step:,}, which had the lowest held-out loss."))
         saved_adapter.write(self._model, self._writer.directory, self.run.record, loop.history)
         training_rows.remember_run(self._writer.directory, self.run.record)
 

@@ -28,8 +28,8 @@ from tests.training import children
 
 REPLAY = {"replay": 0.25, "verify": False}
 # Words that belong to no subject.
-COMMON = """a after an and are as at can comes do does how in into is many name of on our that the there three through to
-what which who write you"""
+COMMON = """a after an and are as at can comes do does how in into is many name of on our that the there three through
+to what which who write you"""
 
 
 def words_of(text):
