@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import operator
 import time
-from collections import Counter
 
 import nbtoolkit as nbt
 from nbtoolkit.common import markup
@@ -26,8 +25,8 @@ def main() -> None:
     rows = nbt.load_data(args.data).shuffle(seed=0)[: args.prompts]
     expected = [row["messages"][-1]["content"] for row in rows]
     sides = {"generate": nbt.generate, "classify": nbt.classify}
-    seconds: dict[str, float] = Counter()
-    cpu_seconds: dict[str, float] = Counter()
+    seconds = dict.fromkeys(sides, 0.0)
+    cpu_seconds = dict.fromkeys(sides, 0.0)
     answers = {}
     for call in sides.values():
         call(model, rows[:8], progress=None)

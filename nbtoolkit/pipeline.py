@@ -25,7 +25,7 @@ from nbtoolkit.installing import features
 from nbtoolkit.methods import method_named
 from nbtoolkit.pretrained.hub import SUGGESTED
 from nbtoolkit.recipe import Recipe, as_recipe
-from nbtoolkit.widgets.listeners import ProgressOption, listener_for, listening, steps_as_bars
+from nbtoolkit.widgets.listeners import ProgressOption, listener_for, listening, steps_as_bars, with_its_curve
 from nbtoolkit.widgets.panel_links import PanelLink, link_of
 
 if TYPE_CHECKING:
@@ -227,7 +227,8 @@ def train(
     if not switch("background", background):
         with listening(progress) as listener:
             _compare_with_panel("The loaded model", model.plan, listener, keep_watching=True)
-            return Job(model, rows, eval_rows, listener, resume=resume, rewards=rewards).execute()
+            run = Job(model, rows, eval_rows, listener, resume=resume, rewards=rewards).execute()
+            return with_its_curve(run, listener)
 
     # This listener outlives the call, so it is not closed here.
     lasting_listener = listener_for(progress)
@@ -567,11 +568,13 @@ def launch(
     >>> run = nbt.launch(recipe, "tickets.jsonl", processes=2)
     """
     from nbtoolkit import cluster
+    from nbtoolkit.runs.run import Run
 
     recipe = as_recipe(recipe)
     _checked_panel_link(recipe)
     with listening(progress) as listener:
-        return cluster.start(recipe, data_path, listener, target=target, processes=processes, **options)
+        started = cluster.start(recipe, data_path, listener, target=target, processes=processes, **options)
+        return with_its_curve(started, listener) if isinstance(started, Run) else started
 
 
 def _training_rows(source: object, recipe: Recipe, progress: ProgressOption) -> Data:

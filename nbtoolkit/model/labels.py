@@ -21,7 +21,7 @@ from nbtoolkit.events import Listener, Progress
 from nbtoolkit.model.answer_tokens import in_batches
 from nbtoolkit.model.handle import Model
 from nbtoolkit.pretrained.modules import causal_model
-from nbtoolkit.step.continuations import PackedContinuations, StockContinuations
+from nbtoolkit.step.continuations import NoCache, PackedContinuations, StockContinuations
 from nbtoolkit.step.label_tree import LabelTree, search
 from nbtoolkit.step.options import rope_limit
 from nbtoolkit.step.scoring import token_log_probs
@@ -127,17 +127,21 @@ def label_log_probs(
     limit = rope_limit(causal_model(stepper.module).config.get_text_config()) or np.inf
     sides = [(len(prompt) > limit, len(prompt) + tree.depth - 1 > limit) for prompt in prompts]
 
+    def searched(members: list[list[int]]) -> np.ndarray:
+        is_packed = bool(stepper.options.attention)
+        kind = PackedContinuations if is_packed else StockContinuations
+        most_nodes = max(_NODES_PER_PROMPT * len(members), _FEWEST_NODES)
+        with stepper.installed() if is_packed else stepper.with_stock_attention(), stepper.fixed_adapters():
+            try:
+                return search(tree, kind(stepper, members, tree, most_nodes), len(members), tolerance)
+            except NoCache:
+                pass
+        return _scored_in_full(stepper, members, tree)
+
     def run(batch: list[int], finished: int) -> None:
         members = [prompts[index] for index in batch]
-        most_nodes = max(_NODES_PER_PROMPT * len(batch), _FEWEST_NODES)
-        if sides[batch[0]] == (False, True) or not StockContinuations.can_run(stepper):
-            with stepper.installed():
-                log_probs[batch] = [_scored_in_full(stepper, prompt, tree) for prompt in members]
-        else:
-            is_packed = bool(stepper.options.attention)
-            kind = PackedContinuations if is_packed else StockContinuations
-            with stepper.installed() if is_packed else stepper.with_stock_attention(), stepper.fixed_adapters():
-                log_probs[batch] = search(tree, kind(stepper, members, tree, most_nodes), len(batch), tolerance)
+        crosses_limit = sides[batch[0]] == (False, True)
+        log_probs[batch] = _scored_in_full(stepper, members, tree) if crosses_limit else searched(members)
         if len(prompts) > 1:
             progress(Progress("Classifying", finished + len(batch), len(prompts)))
 
@@ -148,8 +152,12 @@ def label_log_probs(
     return log_probs
 
 
-def _scored_in_full(stepper: Stepper, prompt: list[int], tree: LabelTree) -> list[float]:
-    rows = [
-        Row(np.array([*prompt, *label]), np.arange(len(prompt) + len(label)) >= len(prompt)) for label in tree.labels
-    ]
-    return [float(log_probs.sum()) for log_probs in token_log_probs(stepper, rows)]
+def _scored_in_full(stepper: Stepper, prompts: list[list[int]], tree: LabelTree) -> np.ndarray:
+    """What `search` gives, from a training row for each prompt and label."""
+    sums = []
+    with stepper.installed():
+        for prompt in prompts:
+            sequences = [np.array([*prompt, *label]) for label in tree.labels]
+            rows = [Row(ids, np.arange(len(ids)) >= len(prompt)) for ids in sequences]
+            sums.append([log_probs.sum() for log_probs in token_log_probs(stepper, rows)])
+    return np.array(sums)

@@ -134,7 +134,7 @@ def _as_list(given: object, template: PromptTemplate | None) -> tuple[list[objec
             return [_row_or_no_prompt(row, template) for row in given.to_dict("records")], False
         if template and hasattr(given, "iloc") and not template.missing_in(given.to_dict()):  # One of its rows.
             return [_row_or_no_prompt(given.to_dict(), template)], True
-        if hasattr(given, "iloc"):  # One of its columns.
+        if hasattr(given, "iloc") and isinstance(given, Iterable):  # One of its columns.
             given = [_cell_as_prompt(cell) for cell in given]
     if isinstance(given, str | Mapping):
         return [given], True

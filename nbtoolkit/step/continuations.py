@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from nbtoolkit.pretrained.modules import autocast, causal_model, no_autocast
 from nbtoolkit.step.attention import Attend
@@ -26,6 +27,12 @@ from nbtoolkit.step.stepper import Stepper
 
 # The logits of so many nodes are held at once.
 _NODES_IN_THE_HEAD = 128
+# What a model's forward calls its cache. That depends on the family, and on the release of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class NoCache(Exception):
+    """The model keeps its state in another form than transformers' cache, so that cannot be copied."""
 
 
 class PackedContinuations:
@@ -180,14 +187,11 @@ class StockContinuations:
         self._input_ids = np.array([[prompt[0]] * (width - len(prompt)) + prompt for prompt in prompts])
         self._is_prompt = np.arange(width, 0, -1) <= np.array([[len(prompt)] for prompt in prompts])
         self._roots = [Node(row, ()) for row in range(len(prompts))]
-        self._prompt_cache = self._cache = None
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), _CACHE_NAMES[0])
+        self._cache: Cache | None = None
+        self._prompt_cache: Cache | None = None
         self._held: list[Node] = []
         """The node of each row of `_cache`. All have the same depth."""
-
-    @staticmethod
-    def can_run(stepper: Stepper) -> bool:
-        """Whether the model takes transformers' usual cache."""
-        return "past_key_values" in inspect.signature(causal_model(stepper.module).forward).parameters
 
     def start(self) -> Branches:
         branches = self._run(self._roots, self._input_ids)
@@ -221,13 +225,17 @@ class StockContinuations:
         arrays = DeviceArrays(input_ids=input_ids, attention_mask=is_token.astype(np.int64), position_ids=positions)
         device = self._stepper.device
         optional = {"position_ids": arrays.on(device, "position_ids"), "logits_to_keep": 1}
+        optional |= {self._cache_name: self._cache, "attention_mask": arrays.on(device, "attention_mask")}
+        if self._cache is not None and not any(hasattr(layer, "keys") for layer in self._cache.layers):
+            del optional["attention_mask"]  # A model without attention, such as Mamba, masks only its prompts.
         with autocast(device, self._stepper.dtype):
             output = self._module(
                 input_ids=arrays.on(device, "input_ids"),
-                attention_mask=arrays.on(device, "attention_mask"),
-                past_key_values=self._cache,
                 use_cache=True,
                 **{name: value for name, value in optional.items() if name in self._parameters},
             )
-        self._cache, self._held = output.past_key_values, nodes
+        self._cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+        if self._cache is None:
+            raise NoCache
+        self._held = nodes
         return self._tree.branches(nodes, output.logits[:, -1])

@@ -35,8 +35,10 @@ def scored_in_full(model, prompt, labels, reasoning=""):
     return torch.stack(sums).log_softmax(0).numpy()
 
 
-def assert_as_in_full(model, prompts, labels, monkeypatch, precision=2e-3):
+def assert_as_in_full(model, prompts, labels, monkeypatch, *, by_tree=True, precision=2e-3):
     """With pruning the probabilities agree, and without it the logarithm of even the smallest does."""
+    if by_tree:
+        monkeypatch.delattr(labels_module, "_scored_in_full")
     pruned = nbt.classify(model, prompts, labels, max_new_tokens=6)
     monkeypatch.setattr(labels_module, "_TOLERANCE", 0.0)
     for prompt, given, exact in zip(
@@ -69,7 +71,15 @@ def test_each_way_of_running_agrees_on_each_device(tiny_model, family, fields, d
 def test_labels_may_cross_the_length_at_which_the_rotary_frequencies_change(tiny_model, monkeypatch):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 500.0}
     folder = tiny_model("phi3", original_max_position_embeddings=22, rope_parameters=rope)
-    assert_as_in_full(loaded(folder), [*PROMPTS[:3], "sky " * 20], ["re", "red", "red sky", "x"], monkeypatch)
+    assert_as_in_full(
+        loaded(folder), [*PROMPTS[:3], "sky " * 20], ["re", "red", "red sky", "x"], monkeypatch, by_tree=False
+    )
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_model_without_attention_agrees_too(tiny_model, family, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, family, {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.1})
+    assert_as_in_full(loaded(tiny_model(family)), PROMPTS[:2], LABELS[:5], monkeypatch, by_tree=family == "mamba")
 
 
 @pytest.mark.parametrize("mode", ["always", "never", "mixed"])
