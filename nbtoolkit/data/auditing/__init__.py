@@ -15,7 +15,7 @@ import numpy as np
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.data.auditing.findings import Audit, Finding, FoundRow
-from nbtoolkit.data.auditing.labels import FEWEST_ROWS, likely_wrong, rare_labels, usual_spellings
+from nbtoolkit.data.auditing.labels import FEWEST_ROWS, Suspects, likely_wrong, rare_labels, usual_spellings
 from nbtoolkit.data.auditing.repeats import Repeats, texts_of
 from nbtoolkit.data.chat.row_kinds import RowKinds, is_short
 from nbtoolkit.data.loading import load_for_any
@@ -96,7 +96,7 @@ class _Auditor:
         self._counts = Counter(self._usual[label] for label in self._labels.values())
         self._rare = rare_labels(self._counts)
         self._repeats = Repeats(self._rows, self._test_rows, self._usual, finds_edits=finds_edits)
-        self._suspects: dict[int, str] = {}
+        self._suspects = Suspects({}, agreement=0)
         self._names_files = len({place.source for place in itertools.chain(train.places, self._test.places)}) > 1
 
         self.notes = [] if test is not None else ["No test rows were given, so leaks were not looked for."]
@@ -125,7 +125,8 @@ class _Auditor:
             self.notes.append(
                 "Wrong labels could not be looked for: there are too few rows, or their words do not tell the labels."
             )
-        self._suspects = {rows[row]: label for row, label in (ranked or {}).items()}
+            return
+        self._suspects = ranked._replace(looks_like={rows[row]: label for row, label in ranked.looks_like.items()})
 
     def result(self) -> Audit:
         spellings = defaultdict(list)
@@ -147,7 +148,7 @@ class _Auditor:
             leaks=list(self._repeats.leaks),
             spellings=[labels for labels in spellings.values() if len(labels) > 1],
             rare_labels=self._rare,
-            suspects=list(self._suspects),
+            suspects=list(self._suspects.looks_like),
             findings=[finding for finding in findings if finding.groups],
             notes=self.notes,
         )
@@ -226,12 +227,14 @@ class _Auditor:
         )
 
     def _wrong_labels(self) -> Finding:
+        looks_like, agreement = self._suspects
         return self._finding(
             "suspects",
-            f"{counted(len(self._suspects), 'label')} that may be wrong",
-            "Similar rows have another label. The likeliest come first; read them, since some are only hard rows.",
-            [[self._row(index, f"looks like {label}")] for index, label in self._suspects.items()],
-            self._suspects,
+            f"{counted(len(looks_like), 'label')} that may be wrong",
+            "Similar rows have another label. The likeliest come first. Read them before you drop any: the simple "
+            f"classifier that judged them agrees with {agreement:.0%} of all labels, and some rows are only hard.",
+            [[self._row(index, f"looks like {label}")] for index, label in looks_like.items()],
+            looks_like,
             "Drop the rows whose label may be wrong ({})",
         )
 

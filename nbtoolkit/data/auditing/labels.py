@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,17 +16,24 @@ from nbtoolkit.data.auditing.near_copies import components
 from nbtoolkit.data.auditing.spelling import is_decisive, is_slip, key_of, neighbours, tokens_of
 from nbtoolkit.events import Listener, Progress
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+
 FEWEST_ROWS = 5
 _ALWAYS_ENOUGH_ROWS = 20
+
 _FOLDS = 5
+_FEW_ROWS = 2000
+_FOLDS_FOR_FEW_ROWS = 10
 _TOKENS_READ = 300
-_STEM_LETTERS = 4
-_MOST_WEIGHTS = 20_000_000
-# An SVM is fitted once for each label. Beyond so many, naive Bayes takes its place.
-_MOST_SVM_LABELS = 200
+# Runs of letters help with short prompts, of so many characters on average. Longer ones have words enough.
+_LONGEST_SPELT_OUT = 300
+_MOST_WEIGHTS = 10_000_000
+# An SVM's time goes with the labels times a row's features. Beyond this, naive Bayes takes its place.
+_MOST_SVM_WORK_A_ROW = 25_000
 _BLOCK_ROWS = 2000
-# A suspect's other label leads by more than the given label does in this share of the rows where that wins.
-_LEAD_QUANTILE = 0.1
+_LEAST_GAIN_OVER_CHANCE = 0.15
+_SHARE_OF_USUAL_LEAD = 0.6
 _TASK = "Looking for wrong labels"
 
 
@@ -70,74 +79,99 @@ def rare_labels(counts: Counter[str]) -> dict[str, int]:
     return {label: count for label, count in sorted(counts.items(), key=lambda item: item[1]) if count < enough}
 
 
+class Suspects(NamedTuple):
+    looks_like: dict[int, str]
+    """The rows whose label looks wrong, the likeliest first, each with the label that it looks like."""
+    agreement: float
+    """The share of all rows for which the classifier gives the row's own label."""
+
+
 def likely_wrong(
     prompts: Sequence[str], labels: Sequence[str], groups: Sequence[int], progress: Listener
-) -> dict[int, str] | None:
-    """The rows whose label looks wrong, the likeliest first, each with the label that it looks like.
+) -> Suspects | None:
+    """Judge each row's label by a TF-IDF classifier that was fitted on other rows. None if that learns too little.
 
-    Each row is judged by a TF-IDF classifier that was fitted on other rows. Rows of one of the `groups` are held out
-    together, or a copy would vouch for its original. The result is None if the prompts' words do not tell the labels.
+    Rows of one of the `groups` are held out together, or a copy would vouch for its original.
     """
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.naive_bayes import ComplementNB
-    from sklearn.svm import LinearSVC
-
     names, given = np.unique(np.array(labels, object), return_inverse=True)
     if len(names) < 2:
         return None
-    progress(Progress(_TASK, 0, _FOLDS))
-    vectorizer = TfidfVectorizer(analyzer=_features, sublinear_tf=True, max_features=_MOST_WEIGHTS // len(names))
-    features = vectorizer.fit_transform(prompts)
-    folds = _folds(given, groups)
-    predicted = given.copy()
-    leads = np.zeros(len(given))  # By how much the best other label's score exceeds that of the given one.
-    for fold in range(_FOLDS):
-        is_fitted = folds != fold
-        if len(np.unique(given[is_fitted])) > 1:
-            classifier = LinearSVC(C=0.5, tol=0.1, dual=True, random_state=0)
-            if len(names) > _MOST_SVM_LABELS:
-                classifier = ComplementNB()
-            with warnings.catch_warnings(action="ignore"):  # About convergence, which a ranking does not need.
-                classifier.fit(features[is_fitted], given[is_fitted])
-            score = getattr(classifier, "decision_function", None) or classifier.predict_joint_log_proba
-            judged = np.flatnonzero(~is_fitted & np.isin(given, classifier.classes_))
-            for start in range(0, len(judged), _BLOCK_ROWS):
-                rows = judged[start : start + _BLOCK_ROWS]
-                others, leads[rows] = _best_others(score(features[rows]), classifier.classes_.searchsorted(given[rows]))
-                predicted[rows] = classifier.classes_[others]
-        progress(Progress(_TASK, fold + 1, _FOLDS))
+    fold_count = _FOLDS_FOR_FEW_ROWS if len(given) <= _FEW_ROWS else _FOLDS
+    progress(Progress(_TASK, 0, fold_count))
+    features = _tfidf(prompts, most_features=_MOST_WEIGHTS // len(names))
+    folds = _folds(given, groups, fold_count)
+    best_others = given.copy()
+    own_scores = np.zeros(len(given))
+    leads = np.zeros(len(given))  # By how much the best other label's score exceeds that of the row's own.
+    for fold in range(fold_count):
+        for rows, scores, classes in _held_out_scores(features, given, folds == fold):
+            own = np.arange(len(rows)), classes.searchsorted(given[rows])
+            own_scores[rows] = scores[own]
+            scores[own] = -np.inf
+            best_others[rows] = classes[scores.argmax(axis=1)]
+            leads[rows] = scores.max(axis=1) - own_scores[rows]
+        progress(Progress(_TASK, fold + 1, fold_count))
 
-    is_right = leads < 0
-    majority_share = np.bincount(given).max() / len(given)
-    recalls = np.bincount(given, is_right) / np.bincount(given)
-    if is_right.mean() < 0.6 * majority_share or recalls.mean() < 1 / len(names) + 0.15:
+    agrees = leads < 0
+    mean_recall = np.mean(np.bincount(given, agrees) / np.bincount(given))
+    if mean_recall < 1 / len(names) + _LEAST_GAIN_OVER_CHANCE:
         return None
-    least_lead = np.quantile(-leads[is_right], _LEAD_QUANTILE)
+    # The more often the classifier disagrees, the surer it has to be, measured by its leads where it agrees.
+    least_lead = _SHARE_OF_USUAL_LEAD * np.quantile(-leads[agrees], 1 - agrees.mean())
     suspects = np.flatnonzero(leads > least_lead)
-    return {int(row): str(names[predicted[row]]) for row in suspects[np.argsort(-leads[suspects], kind="stable")]}
+    ranked = suspects[np.argsort((own_scores - leads)[suspects], kind="stable")]
+    return Suspects({int(row): str(names[best_others[row]]) for row in ranked}, float(agrees.mean()))
 
 
-def _features(prompt: str) -> list[str]:
-    """A prompt's tokens, their pairs and their stems. Of a long prompt, only both ends are read."""
+def _tfidf(prompts: Sequence[str], most_features: int) -> csr_matrix:
+    """The prompts' features, without those that all of them have, as the words of a template."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.preprocessing import normalize
+
+    spells_out = statistics.fmean(map(len, prompts)) <= _LONGEST_SPELT_OUT
+    analyzer = functools.partial(_features, spells_out=spells_out)
+    features = TfidfVectorizer(analyzer=analyzer, sublinear_tf=True, max_features=most_features).fit_transform(prompts)
+    tells_apart = features.getnnz(axis=0) < len(prompts)
+    return normalize(features[:, tells_apart]) if tells_apart.any() else features
+
+
+def _features(prompt: str, spells_out: bool) -> list[str]:
+    """A prompt's tokens and their pairs, and perhaps their runs of letters. Of a long one, only both ends are read."""
     tokens = tokens_of(prompt)
     if len(tokens) > _TOKENS_READ:
         tokens = tokens[: _TOKENS_READ // 2] + tokens[-_TOKENS_READ // 2 :]
-    stems = [f"{token[:_STEM_LETTERS]}-" for token in tokens if len(token) >= _STEM_LETTERS]
-    return [*tokens, *stems, *map(" ".join, itertools.pairwise(("", *tokens, "")))]
+    features = [*tokens, *map(" ".join, itertools.pairwise(("", *tokens, "")))]
+    for word in (f"<{token}>" for token in tokens if spells_out and len(token) > 2):
+        features += [word[at : at + length] for length in (3, 4) for at in range(len(word) - length + 1)]
+    return features
 
 
-def _folds(labels: np.ndarray, groups: Sequence[int]) -> np.ndarray:
+def _folds(labels: np.ndarray, groups: Sequence[int], count: int) -> np.ndarray:
     """For each row, its fold. Each label's groups are dealt out in turn, in a fixed random order."""
     _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
     order = np.lexsort((np.random.RandomState(0).permutation(len(first_rows)), labels[first_rows]))
-    return (np.argsort(order) % _FOLDS)[group_of_row]
+    return (np.argsort(order) % count)[group_of_row]
 
 
-def _best_others(scores: np.ndarray, given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each row of scores, the best column but the given one, and its lead over that."""
-    if scores.ndim == 1:  # Of two labels, scikit-learn scores only the second.
-        scores = np.stack([-scores, scores], axis=1)
-    rows = np.arange(len(scores))
-    given_scores = scores[rows, given]
-    scores[rows, given] = -np.inf
-    return scores.argmax(axis=1), scores.max(axis=1) - given_scores
+def _held_out_scores(
+    features: csr_matrix, labels: np.ndarray, is_held_out: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Fit on the other rows. Give blocks of held-out rows, their scores around 0, and the labels of the columns."""
+    from sklearn.naive_bayes import ComplementNB
+    from sklearn.svm import LinearSVC
+
+    classes = np.unique(labels[~is_held_out])
+    if len(classes) < 2:
+        return
+    uses_svm = len(classes) * features.nnz / len(labels) <= _MOST_SVM_WORK_A_ROW
+    classifier = LinearSVC(C=0.3, tol=0.1, dual=True, random_state=0) if uses_svm else ComplementNB()
+    with warnings.catch_warnings(action="ignore"):  # About convergence, which a ranking does not need.
+        classifier.fit(features[~is_held_out], labels[~is_held_out])
+    score = classifier.decision_function if uses_svm else classifier.predict_joint_log_proba
+    judged = np.flatnonzero(is_held_out & np.isin(labels, classes))
+    for start in range(0, len(judged), _BLOCK_ROWS):
+        rows = judged[start : start + _BLOCK_ROWS]
+        scores = score(features[rows])
+        if scores.ndim == 1:  # Of two labels, an SVM scores only the second.
+            scores = np.stack([-scores, scores], axis=1)
+        yield rows, scores - scores.mean(axis=1, keepdims=True), classes

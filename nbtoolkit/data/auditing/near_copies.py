@@ -79,8 +79,13 @@ class _Comparer:
     def __init__(self, texts: Sequence[Tokens]) -> None:
         self._texts = texts
         self._corrections = corrections(texts)
-        self._own_shares = _own_shares(texts)
-        self._words = functools.cache(lambda index: word_count(" ".join(texts[index])))
+        self._is_own = _own_tokens(texts)
+        words_in = functools.cache(word_count)
+        self._words = [sum(map(words_in, tokens)) for tokens in texts]
+        self._own_words = [sum(map(words_in, self._own(index))) for index in range(len(texts))]
+
+    def _own(self, index: int) -> Iterator[str]:
+        return itertools.compress(self._texts[index], self._is_own[index].tolist())
 
     def equal_when_corrected(self) -> Iterator[tuple[int, int]]:
         """Candidates that need no rare phrase, which a text that was filled into a template may lack."""
@@ -93,15 +98,15 @@ class _Comparer:
             yield from ((min(cleanest, index), max(cleanest, index)) for index in indices if index != cleanest)
 
     def compare(self, first: int, second: int) -> NearCopy | None:
-        words = min(self._words(first), self._words(second))
-        own_words = words * min(self._own_shares[first], self._own_shares[second])
+        words = min(self._words[first], self._words[second])
+        own_words = min(self._own_words[first], self._own_words[second])
         most_edits = 2 + words // _TYPO_COST
         old, new = self._texts[first], self._texts[second]
         if len(set(old).symmetric_difference(new) - FILLERS) > 2 * most_edits:  # Rules out most pairs quickly.
             return None
 
         # In "Translate this word: work", the template makes "word" common. That does not make "work" a typo.
-        in_both = set(old) & set(new) if own_words < _TYPO_COST else set()
+        in_both = set(old) & set(new) & {*self._own(first), *self._own(second)} if own_words < _TYPO_COST else set()
         cost = 0.0
         has_typos = False
         for count, (removed, added) in enumerate(_edits(old, new), 1):
@@ -203,8 +208,8 @@ def _phrases(texts: Sequence[Tokens], length: int) -> _Phrases:
     return _Phrases(owners, ids, np.bincount(ids[distinct]), distinct)
 
 
-def _own_shares(texts: Sequence[Tokens]) -> np.ndarray:
-    """For each text, the share of its tokens that are not part of a template."""
+def _own_tokens(texts: Sequence[Tokens]) -> list[np.ndarray]:
+    """For each text, which of its tokens are not part of a template."""
     phrases = _phrases(texts, _TEMPLATE_TOKENS)
     padding = _TEMPLATE_TOKENS - 1
     lengths = np.array(list(map(len, texts)))
@@ -214,7 +219,7 @@ def _own_shares(texts: Sequence[Tokens]) -> np.ndarray:
     is_shared = phrases.text_counts[phrases.ids] >= min(_TEMPLATE_TEXTS, max(len(texts), 3))
     is_shared &= is_token & (positions >= padding)
     is_in_template = np.convolve(is_shared, np.ones(_TEMPLATE_TOKENS, bool))[padding:]
-    return np.bincount(phrases.texts, is_token & ~is_in_template, len(texts)) / np.maximum(lengths, 1)
+    return np.split(~is_in_template[is_token], lengths.cumsum()[:-1])
 
 
 def _sharing_rare_phrases(texts: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
