@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.data.auditing.findings import Audit, Finding, FoundRow
+from nbtoolkit.data.auditing.findings import Audit, AuditFinding, FoundRow
 from nbtoolkit.data.auditing.labels import FEWEST_ROWS, Suspects, likely_wrong, rare_labels, usual_spellings
 from nbtoolkit.data.auditing.repeats import Repeats, texts_of
 from nbtoolkit.data.chat.row_kinds import RowKinds, is_short
@@ -155,7 +155,7 @@ class _Auditor:
 
     # The findings
 
-    def _duplicates(self) -> Finding:
+    def _duplicates(self) -> AuditFinding:
         groups = [sorted(group, key=self._is_misspelt) for group in self._repeats.duplicates]
         drop = [index for group in groups for index in group[1:]]
         return self._finding(
@@ -167,7 +167,7 @@ class _Auditor:
             "Drop the copies ({}), and keep one of each",
         )
 
-    def _leaks(self) -> Finding:
+    def _leaks(self) -> AuditFinding:
         groups = []
         for index, trained in self._repeats.leaks.items():
             texts = self._test_rows[index]
@@ -182,7 +182,7 @@ class _Auditor:
             "Drop the training rows that are in the test ({})",
         )
 
-    def _conflicts(self) -> Finding:
+    def _conflicts(self) -> AuditFinding:
         drop = []
         for group in self._repeats.conflicts:
             answers = [self._repeats.answers.get(index) for index in group]
@@ -201,7 +201,7 @@ class _Auditor:
             "Drop the rows whose answer is not their prompt's usual one ({})",
         )
 
-    def _spellings(self) -> Finding:
+    def _spellings(self) -> AuditFinding:
         groups = self._by_label(index for index in self._labels if self._is_misspelt(index))
         return self._finding(
             "spellings",
@@ -212,7 +212,7 @@ class _Auditor:
             "Drop the rows with an unusual spelling ({})",
         )
 
-    def _rare_labels(self) -> Finding:
+    def _rare_labels(self) -> AuditFinding:
         groups = self._by_label(index for index, label in self._labels.items() if self._usual[label] in self._rare)
         return self._finding(
             "rare_labels",
@@ -226,7 +226,7 @@ class _Auditor:
             "Drop the rows of these labels ({})",
         )
 
-    def _wrong_labels(self) -> Finding:
+    def _wrong_labels(self) -> AuditFinding:
         looks_like, agreement = self._suspects
         return self._finding(
             "suspects",
@@ -240,10 +240,10 @@ class _Auditor:
 
     def _finding(
         self, kind: str, title: str, advice: str, groups: list[list[FoundRow]], drop: Iterable[int], drop_label: str
-    ) -> Finding:
+    ) -> AuditFinding:
         indices = sorted(set(drop))
         label = drop_label.format(counted(len(indices), "row"))
-        return Finding(kind, title, advice, groups, indices, label, self._names_files)
+        return AuditFinding(kind, title, advice, groups, indices, label, self._names_files)
 
     def _row(self, index: int, note: str = "") -> FoundRow:
         texts = self._rows[index]

@@ -1,4 +1,4 @@
-"""`Audit` and its `Finding`s: what the audit found, as indices, as text, as HTML and as a file."""
+"""`Audit` and its `AuditFinding`s: what the audit found, as indices, as text, as HTML and as a file."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class FoundRow(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Finding:
+class AuditFinding:
     """All that was found of one kind."""
 
     kind: str
@@ -110,7 +110,7 @@ class Audit:
     """Each label that has too few rows, with their number."""
     suspects: list[int]
     """The rows whose label looks wrong, the likeliest first."""
-    findings: list[Finding]
+    findings: list[AuditFinding]
     """The same with the rows' places and texts, for each kind of which there is any."""
     notes: list[str]
     """What was not checked, and why."""

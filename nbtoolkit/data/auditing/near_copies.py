@@ -1,4 +1,4 @@
-"""Finding the texts that are copies of one another but for small edits, in a time that grows about linearly.
+"""AuditFinding the texts that are copies of one another but for small edits, in a time that grows about linearly.
 
 A few candidates are found for each text, and each such pair is then compared token by token. How much may differ
 depends on the words that are a text's own: those of a template, which many texts share, do not count. So two short
@@ -128,7 +128,8 @@ class _Comparer:
 
         old, new = key_of(removed), key_of(added)
         meant = self._corrections.get(old, old)
-        if meant == self._corrections.get(new, new) and meant not in in_both:
+        may_be_typo = (meant in (old, new) or own_words >= _TYPO_COST) and meant not in in_both
+        if may_be_typo and meant == self._corrections.get(new, new):
             return 0
         decisive = sum(map(is_decisive, removed + added))
         if _is_unspaced(removed + added) and not decisive:
