@@ -34,9 +34,6 @@ class Advice(NamedTuple):
     def sentences(self) -> str:
         return capitalised(self.finding) + ". " + capitalised(self.remedy) + "."
 
-    def __str__(self) -> str:
-        return self.sentences
-
 
 @dataclass(frozen=True)
 class TrainingFacts:

@@ -78,7 +78,8 @@ class TrainingHistory:
     """Gives the training rows themselves, if they are at hand. Only some baselines need them."""
     data_fingerprint: str | None = None
     """All that a run of format 1 or 2 knows of its rows."""
-    had_replay: bool = False
+    replay: float | None = None
+    """The share of replayed rows, which "auto" may have made 0. None unless the run asked for replay."""
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,8 @@ class _Evaluator:
             cut_short=len(cut_short & deciding_rows),
             has_forgotten=bool(forgotten and forgotten.flagged),
             takes_replay=method_named(self._model.plan.method).has_token_loss,
-            had_replay=self._history.had_replay,
+            replay=self._history.replay,
+            has_parent=self._history.parent is not None or self._history.parent_is_gone,
             confusions=[confusion for confusion in confusions if confusion[1] in self._task.labels],
             weakest_field=next((name for name, row in by_field.items() if row["accuracy"] < 1), None),
             training=self._history.training,

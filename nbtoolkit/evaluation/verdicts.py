@@ -30,6 +30,9 @@ _LARGE_CHANGE = 0.1
 _RARE_LABELS_GAP = 0.2
 # Below this, chrF counts letters that any text has.
 _CHRF_OF_NOISE = 20
+# Shares of replayed rows: one to begin with, and one that cannot be doubled.
+_SOME_REPLAY = 0.125
+_MUCH_REPLAY = 0.5
 # The score that decides each task, and the finer one that takes over where the first shows no clear change.
 _TASK_SCORES = {
     tasks.LABELS: ("exact_match",),
@@ -71,7 +74,9 @@ class Evidence:
     has_forgotten: bool = False
     takes_replay: bool = False
     """Whether the method of training can replay general prompts."""
-    had_replay: bool = False
+    replay: float | None = None
+    """The share that the run replayed. None unless it asked for replay."""
+    has_parent: bool = False
     confusions: Sequence[tuple[str, str, int]] = ()
     """Those of one label with another, the commonest first."""
     weakest_field: str | None = None
@@ -322,8 +327,15 @@ class Verdict:
         is_wrecked = self._has_diverged or (has_wild_rate and self.outcome in (NO_BETTER, WORSE))
         if not (evidence.has_forgotten and evidence.takes_replay) or is_wrecked:
             return ""
-        change = setting("replay", verb="raise") if evidence.had_replay else setting('replay="auto"', verb="set")
-        return "; to keep its general knowledge, " + change + " and train again"
+        if evidence.replay is None:
+            change = setting('replay="auto"', verb="set")
+        elif evidence.replay < _MUCH_REPLAY:
+            change = setting(f"replay={2 * evidence.replay or _SOME_REPLAY:g}", verb="set")
+        else:
+            change = setting("learning_rate", verb="lower")
+        # Replay keeps the answers of the model that a stage starts from, which may have forgotten already.
+        where = " in each stage" if evidence.has_parent else ""
+        return "; to keep its general knowledge, " + change + where + " and train again"
 
     def _is_mostly_right(self, least: float = _MOSTLY) -> bool:
         """Whether the share `least` of the answers is right, and not just by giving the commonest one."""

@@ -160,7 +160,7 @@ def _history(
         knows_own_rows=own_rows is not None,
         read_training_data=lambda: _with_earlier_stages(own_data(), parent),
         data_fingerprint=run.record.identity.get("data") if run and own_rows is None else None,
-        had_replay=bool(run and run.record.settings.get("replay")),
+        replay=run.record.settings.get("replay", 0) if run and run.recipe.replay else None,
     )
 
 

@@ -185,7 +185,7 @@ class Run:
     def advice(self) -> str | None:
         """What to set, if the held-out loss of a finished run was still falling fast, or rising."""
         trend = self.training.trend()
-        return str(trend) if trend else None
+        return trend.sentences if trend else None
 
     @property
     def evaluation(self) -> Evaluation | None:

@@ -66,7 +66,7 @@ def _confusion_block(evaluation: Evaluation) -> markup.Html:
     rows_html = [markup.tag("tr", *line, style="background:none") for line in lines]
     style = "border-collapse:collapse;table-layout:auto;margin:4px 0;font-size:.88em;line-height:1.25"
     table = markup.tag("div", markup.tag("table", *rows_html, style=style), style="overflow-x:auto")
-    caption = "The columns have the rows' labels, by their numbers."
+    caption = "A column is the label of the same number."
     if len(labels) < len(evaluation.by_label):
         caption = f"The {len(labels)} most confused of {len(evaluation.by_label):,} labels. {caption}"
     return _block("Confusion matrix", table, caption, flex="1.7 1 480px")

@@ -21,4 +21,4 @@ from nbtoolkit.evaluation.advice import TrainingFacts
 def test_the_end_of_a_curve(losses, rate, words):
     curve = {10 * step: loss for step, loss in enumerate(losses, 1)}
     found = TrainingFacts("sft", rate, 1e-3, False, False, [4.0, 3.0, 2.0, 1.5, 1.0], curve).trend()
-    assert words in str(found) if words else found is None
+    assert words in found.sentences if words else found is None

@@ -42,9 +42,7 @@ def test_a_classifier_is_judged_as_one(evaluation):
     assert evaluation.intervals["loss"][1] < 0 < evaluation.intervals["exact_match"][0] < 1
     assert not evaluation.forgetting.flagged and evaluation.forgetting.examples[0].after in tiny.COLOURS.values()
     for shown in (repr(evaluation), evaluation._repr_html_()):
-        assert all(
-            words in shown for words in ("Accuracy", "95% interval", f"24 rows of {evaluation.data_name}", "general")
-        )
+        assert all(words in shown for words in ("Accuracy", "95% interval", "24 rows from a Python list", "general"))
     assert json.loads(json.dumps(evaluation.to_dict(), allow_nan=False))["forgetting"]["base_right"] == 0
 
 

@@ -128,7 +128,7 @@ def test_a_model_that_forgot_is_told_of_replay_where_that_can_help(right):
 
     forgot = {"has_forgotten": True, "takes_replay": True}
     assert 'set replay="auto"' in text(**forgot) and 'under "More settings"' in for_widgets(text(**forgot))
-    assert "raise replay" in text(**forgot, had_replay=True) and "auto" not in text(**forgot, had_replay=True)
+    assert "set replay=0.25 " in text(**forgot, replay=0.125) and "set replay=0.125 " in text(**forgot, replay=0)
     assert "replay" not in text(has_forgotten=True) + text(takes_replay=True)
 
 
