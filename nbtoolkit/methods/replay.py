@@ -26,7 +26,7 @@ PROMPT_COUNT = 320
 ANSWER_TOKENS = 16
 """The most tokens of an answer. Forgetting shows in how answers begin, so many short ones do more than a few long."""
 ANSWERED_AT_ONCE = 32
-"""So few prompts in a batch keep the memory for answering below that for training."""
+"""The prompts in a batch. More would save little time, and take more memory than short rows do in training."""
 
 _MOST_ROWS_IN_AN_EPOCH = 10**7
 
