@@ -27,6 +27,7 @@ _PUBLIC = {
         "classify",
         "evaluate",
         "export",
+        "label",
         "launch",
         "push_to_hub",
         "fast_step",

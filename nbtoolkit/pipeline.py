@@ -29,6 +29,8 @@ from nbtoolkit.widgets.listeners import ProgressOption, listener_for, listening,
 from nbtoolkit.widgets.panel_links import PanelLink, link_of
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from nbtoolkit.cluster.jobs import ClusterJob
     from nbtoolkit.data import Data
     from nbtoolkit.data.chat.answers import Answer
@@ -317,6 +319,7 @@ def generate(
     adapter: bool = True,
     stream: Callable[[str], object] | None = None,
     tools: object = None,
+    schema: object = None,
     progress: ProgressOption = "auto",
 ) -> Answer | list[Answer]:
     """Generate the answer of `model` to a prompt. It is a string, with `.reasoning`, `.content` and `.tool_calls`.
@@ -328,6 +331,7 @@ def generate(
     adapter: False asks the base model.
     stream: a function that receives each new piece of a single answer.
     tools: JSON schemas or documented functions that the model may call. They replace a row's own.
+    schema: a JSON Schema as a dict, or a pydantic class. The answer's `.content` is then JSON that fits it.
 
     >>> nbt.generate(model, "My card has not arrived")
     """
@@ -345,6 +349,7 @@ def generate(
             adapter=adapter,
             stream=stream,
             tools=tools,
+            schema=schema,
         )
 
 
@@ -374,6 +379,44 @@ def classify(
         return generation.classify(
             _model(model), prompts, labels, listener, adapter=adapter, max_new_tokens=max_new_tokens
         )
+
+
+@_clearing_frames
+def label(
+    model: Model,
+    source: object,
+    output: PathLike | None = None,
+    *,
+    prompt: str | None = None,
+    confidence: bool | None = None,
+    labels: Iterable[object] | None = None,
+    schema: object = None,
+    max_new_tokens: int = 256,
+    overwrite: bool = False,
+    progress: ProgressOption = "auto",
+) -> DataFrame | Path:
+    """Answer each row of a file, a DataFrame or one of its columns. A row whose prompt is empty gets no answer.
+
+    source: a data file, for which the path of the output is returned. For a DataFrame or a column, it returns a
+        DataFrame of the answers with the same index.
+    output: a .csv or .jsonl file, which is written as the answers come. After a stop, the same call continues it.
+    prompt: the prompt's column, or a template over columns. The default is that of training.
+    confidence: choose among labels as `classify` does, and add the confidence. By default, if the model knows labels.
+    labels: the possible answers. The default is those that the model was trained on.
+    schema, max_new_tokens: as in `generate`.
+    overwrite: replace a file that is at `output`, unless this call can continue it.
+
+    >>> nbt.label(model, "tickets.csv", "labelled.csv")
+    """
+    from nbtoolkit.model import labelling
+    from nbtoolkit.model.generation import Request
+
+    if confidence is None:
+        confidence = schema is None and bool(_model(model).trained.kinds.labels)
+    classifies = switch("confidence", confidence) or labels is not None
+    request = Request.checked(_model(model), max_new_tokens, True, schema=schema, labels=labels, classifies=classifies)
+    with listening(progress) as listener:
+        return labelling.label(model, source, output, request, listener, prompt=prompt, overwrite=overwrite)
 
 
 @_clearing_frames

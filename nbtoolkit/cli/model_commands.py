@@ -6,18 +6,17 @@ import argparse
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from nbtoolkit import pipeline
 from nbtoolkit.cli import Outcome
-from nbtoolkit.cli.arguments import Cells, InputFile, add_reading_arguments, data_from
+from nbtoolkit.cli.arguments import InputFile, add_reading_arguments, data_from, reading_options
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import user_path
-from nbtoolkit.data.chat.answers import Answer, final_form
-from nbtoolkit.data.messages import say
+from nbtoolkit.data.prompt_files import PromptFile
 from nbtoolkit.data.records import counted
-from nbtoolkit.data.row_files import checked_target, write_rows
+from nbtoolkit.data.row_files import checked_target
 from nbtoolkit.events import Event, Listener, Note
 from nbtoolkit.recipe import Recipe
 
@@ -33,7 +32,9 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     prompts = parser.add_argument("prompts", metavar="PROMPT", nargs="+")
     prompts.required = False
     parser.add_argument("--input", metavar="FILE", help="a data file with a prompt in each row, in place of PROMPT")
-    parser.add_argument("--output", metavar="FILE", help="a .csv or .jsonl file to write, with a row for each prompt")
+    parser.add_argument(
+        "--output", metavar="FILE", help="a .csv or .jsonl file to write; after a stop, it is continued"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the file at --output")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0)
@@ -41,99 +42,75 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--no-adapter", dest="adapter", action="store_false", help="ask the base model")
     parser.add_argument("--tools", metavar="FILE", help="a JSON list of the schemas of tools that the model may call")
+    parser.add_argument("--schema", metavar="FILE", help="a JSON Schema that each answer must fit")
+    parser.add_argument(
+        "--confidence", action="store_true", help="answer with one of the labels, and add its probability"
+    )
+    parser.add_argument(
+        "--label",
+        dest="labels",
+        action="append",
+        metavar="LABEL",
+        help="with --confidence, a possible answer; give the flag once for each (default: those of training)",
+    )
     add_reading_arguments(parser)
 
 
 def run_generate(args: argparse.Namespace) -> Outcome:
+    from nbtoolkit.model import answer_tables, labelling, schemas
+    from nbtoolkit.model.generation import Request
+    from nbtoolkit.model.labels import Label
+
     if bool(args.prompts) == bool(args.input):
         raise ToolkitError("Give either prompts or --input FILE.")
-    _check_output(args)
-    tools = None if args.tools is None else _tools_in(args.tools)
-    file = InputFile(args.input, args) if args.input else None
+    if args.output:
+        answer_tables.require_free_or_unfinished(args.output, overwrite=args.overwrite)
+    tools = _json_in(args.tools, "--tools", "a list of schemas")
+    schema = None if args.schema is None else schemas.checked_schema(_json_in(args.schema, "--schema", "a JSON Schema"))
+    file = PromptFile(args.input, reading_options(args)) if args.input else None
     model = _model_from(args)
-    if file:
-        data = file.prompts(model.trained.prompt_template)
-        rows = PromptRows(list(model.trained.prompted(data)), file.input_cells(data))
-    else:
-        rows = PromptRows([{"text": prompt} for prompt in args.prompts])
-
+    request = Request.checked(
+        model,
+        args.max_new_tokens,
+        args.adapter,
+        temperature=args.temperature,
+        top_p=args.top_p,
+        seed=args.seed,
+        tools=tools,
+        schema=schema,
+        labels=args.labels,
+        classifies=args.confidence or bool(args.labels),
+    )
     with args.terminal.progress() as progress:
-        answers = pipeline.generate(
-            model,
-            rows.for_generate,
-            max_new_tokens=args.max_new_tokens,
-            temperature=args.temperature,
-            top_p=args.top_p,
-            seed=args.seed,
-            adapter=args.adapter,
-            tools=tools,
-            progress=progress,
+        rows = (
+            labelling.rows_of_file(model, file, progress) if file else labelling.rows_of(model, args.prompts, progress)
         )
-    assert isinstance(answers, list)
-    result = {"prompts": rows.prompts, "answers": answers, "messages": [answer.message for answer in answers]}
+        answers = labelling.answer_rows(model, rows, request, args.output, progress, overwrite=args.overwrite)
+
+    prompts = [row.question for row in rows]
+    result: dict[str, object] = {"prompts": prompts, "answers": answers}
+    result["messages"] = [answer.message for answer in answers]
+    texts: list[str] = list(answers)
+    if request.labels:
+        confidences = [answer.confidence if isinstance(answer, Label) else None for answer in answers]
+        result["confidences"] = confidences
+        texts = [f"{text} ({share:.1%})" if share else "" for text, share in zip(texts, confidences, strict=True)]
     if not args.output:
-        return Outcome("\n\n".join(answers), result)
-    path = write_rows(args.output, rows.output_columns(answers), overwrite=True)
+        return Outcome("\n\n".join(texts), result)
+    path = checked_target(args.output)
     return Outcome(f"Wrote {counted(len(answers), 'row')} to {path}.", result | {"path": path})
 
 
-def _tools_in(argument: str) -> object:
-    """The content of the JSON file that --tools names. The JSON itself may stand in the file's place."""
-    if argument.lstrip().startswith(("[", "{")) and not os.path.exists(argument):
+def _json_in(argument: str | None, flag: str, what: str) -> object:
+    """The content of the JSON file that a flag names. The JSON itself may stand in the file's place."""
+    if argument is None or (argument.lstrip().startswith(("[", "{")) and not os.path.exists(argument)):
         return argument
-    path = user_path(argument, "a JSON file with a list of tools")
+    path = user_path(argument, f"a JSON file with {what}")
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ToolkitError(f"Cannot read {path}: {cause}. --tools takes a JSON file with a list of schemas.") from None
-
-
-class PromptRows:
-    """The prompts of the generate command, and the table that it writes for them.
-
-    `rows` are those of a Data, and `input_cells` has the input file's cells for each. A row of plain text is a user's
-    message, as a prompt on the command line is.
-    """
-
-    def __init__(self, rows: list[dict[str, Any]], input_cells: Sequence[Cells] = ()) -> None:
-        self._input_cells = input_cells
-        self.for_generate = [row if "messages" in row else row["text"] for row in rows]
-        self.prompts: list[str] = []
-        """The last message before each answer."""
-        self._expected: list[str] = []
-        for row in rows:
-            messages = row.get("messages") or [say("user", row.get("text", ""))]
-            expected = ""
-            if len(messages) > 1 and messages[-1]["role"] == "assistant":
-                _, expected = final_form(messages[-1])
-                messages = messages[:-1]
-            self.prompts.append(messages[-1]["content"])
-            self._expected.append(expected)
-
-    def output_columns(self, answers: Sequence[Answer]) -> dict[str, Sequence[object]]:
-        """The prompts and answers, and then the input's columns. One whose name is taken gets "input_" in front."""
-        reasonings, final_answers = zip(*(final_form(answer.message) for answer in answers), strict=True)
-        columns: dict[str, Sequence[object]] = {"prompt": self.prompts, "answer": final_answers}
-        if any(reasonings):
-            columns["reasoning"] = reasonings
-        if any(self._expected):
-            columns["expected"] = self._expected
-
-        input_names: dict[str, None] = {}  # A set that keeps its order.
-        for cells in self._input_cells:
-            input_names |= dict.fromkeys(cells)
-        for name in input_names:
-            values = [cells.get(name) for cells in self._input_cells]
-            is_already_there = name in ("prompt", "expected") and values == columns.get(name)
-            if is_already_there:
-                continue
-            other_input_names = input_names.keys() - {name}
-            output_name = name
-            while output_name in columns or output_name in other_input_names:
-                output_name = f"input_{output_name}"
-            columns[output_name] = values
-        return columns
+        raise ToolkitError(f"Cannot read {path}: {cause}. {flag} takes a JSON file with {what}.") from None
 
 
 def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import csv
+import io
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nbtoolkit.common.errors import ToolkitError, switch
@@ -21,24 +22,28 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 def write_rows(path: PathLike, columns: Mapping[str, Sequence[object]], *, overwrite: bool) -> Path:
     """Write `columns` as a table. Without `overwrite`, only an earlier table that nobody has changed is replaced."""
     target = checked_target(path)
-    is_csv = target.suffix.lower() == ".csv"
+    with staged_output(target, overwrite=switch("overwrite", overwrite)) as scratch, scratch.open("wb") as file:
+        file.writelines(table_lines(target, columns))
+    return target
+
+
+def table_lines(target: Path, columns: Mapping[str, Sequence[object]], *, with_header: bool = True) -> Iterator[bytes]:
+    """The lines of a table in the format that the name of `target` asks for."""
     names = list(columns)
     rows = zip(*columns.values(), strict=True)
-    # Excel takes a file for UTF-8 only if it begins with the byte order mark.
-    encoding = "utf-8-sig" if is_csv else "utf-8"
-    with (
-        staged_output(target, overwrite=switch("overwrite", overwrite)) as scratch,
-        scratch.open("w", encoding=encoding, errors="replace", newline="") as file,
-    ):
-        if is_csv:
-            writer = csv.writer(file)
-            writer.writerow(map(_csv_cell, names))
-            writer.writerows(map(_csv_cell, row) for row in rows)
-        else:
-            for row in rows:
-                record = dict(zip(names, row, strict=True))
-                file.write(json.dumps(record, ensure_ascii=False) + "\n")
-    return target
+    if target.suffix.lower() != ".csv":
+        lines = (json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False) + "\n" for row in rows)
+    else:
+        # Excel takes a file for UTF-8 only if it begins with the byte order mark.
+        header = ["\ufeff" + _csv_line(names)] if with_header else []
+        lines = (line for part in (header, map(_csv_line, rows)) for line in part)
+    return (line.encode(errors="replace") for line in lines)
+
+
+def _csv_line(values: Sequence[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_csv_cell, values))
+    return line.getvalue()
 
 
 def checked_target(path: PathLike) -> Path:

@@ -6,8 +6,10 @@ under autocast.
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +28,16 @@ from nbtoolkit.step.options import rope_limit
 from nbtoolkit.step.stepper import Stepper
 
 
+class Guide(Protocol):
+    """Narrows down the tokens that answers may go on with."""
+
+    def begin(self, index: int) -> None:
+        """Start the answer to the prompt with this index afresh."""
+
+    def pick(self, logits: Tensor, indices: Sequence[int], sample: Callable[[Tensor], Tensor]) -> Tensor:
+        """Choose these answers' next tokens by `sample`, from the (answers, vocabulary) logits of those allowed."""
+
+
 def answer_tokens(
     model: Model,
     stepper: Stepper,
@@ -36,6 +48,7 @@ def answer_tokens(
     *,
     watch: Callable[[list[int]], None] = lambda answer: None,
     with_end: bool = False,
+    guide: Guide | None = None,
 ) -> list[list[int]]:
     """Generate the tokens of each answer, at most its limit, in batches of similar length that fit in memory.
 
@@ -49,7 +62,7 @@ def answer_tokens(
         switches_frequencies_after(len(prompt), limit, rope_limit(config.get_text_config()))
         for prompt, limit in zip(prompts, limits, strict=True)
     ]
-    answers = _GrowingAnswers(limits, stop_tokens(model), sampler, progress, watch, with_end)
+    answers = _GrowingAnswers(limits, stop_tokens(model), sampler, progress, watch, with_end, guide)
 
     def run(batch: list[int], finished: int) -> None:
         answers.begin_batch(batch, finished=finished)
@@ -113,6 +126,7 @@ class _GrowingAnswers:
         progress: Listener,
         watch: Callable[[list[int]], None],
         with_end: bool,
+        guide: Guide | None,
     ) -> None:
         self.tokens: list[list[int]] = [[] for _ in limits]
         self._limits = limits
@@ -121,6 +135,7 @@ class _GrowingAnswers:
         self._progress = progress
         self._watch = watch
         self._with_end = with_end
+        self._guide = guide
         self._batch: list[int] = []
         self._finished = 0
 
@@ -130,11 +145,14 @@ class _GrowingAnswers:
         self._finished = finished
         for index in indices:  # They may have been begun in a batch that ran out of memory.
             self.tokens[index].clear()
+            if self._guide:
+                self._guide.begin(index)
 
     def pick(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         """Choose the next token of these rows from their (rows, vocabulary) logits."""
         indices = [self._batch[row] for row in rows]
-        return self._sampler(logits, [(index, len(self.tokens[index])) for index in indices])
+        sample = functools.partial(self._sampler, places=[(index, len(self.tokens[index])) for index in indices])
+        return self._guide.pick(logits, indices, sample) if self._guide else sample(logits)
 
     def take(self, row: int, token: int) -> bool:
         """Add a token to a row's answer, and say whether that answer goes on."""

@@ -1,7 +1,7 @@
 """Generation: answering prompts with the chat template that training uses.
 
 From the top down: `generate` and `classify` take what users give, and a `ModelResponder` turns encoded prompts into
-answers or labels. answer_tokens.py and labels.py run the model for it.
+answers or labels. answer_tokens.py, schemas.py and labels.py do that work for it.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from nbtoolkit.adapters.peft_adapter import PeftAdapter
 from nbtoolkit.common.errors import ToolkitError, count
+from nbtoolkit.common.files import JsonObject
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data import ChatFormat, RowKinds
 from nbtoolkit.data.chat.answers import Answer, AnswerReader
@@ -28,6 +29,7 @@ from nbtoolkit.model.answer_tokens import answer_tokens, stop_tokens
 from nbtoolkit.model.handle import Model
 from nbtoolkit.model.labels import Label, LabelTokens, checked_labels, label_log_probs
 from nbtoolkit.model.prompt_forms import EncodedPrompt, encode_prompt, list_prompts, tool_schemas
+from nbtoolkit.model.schemas import SchemaGuide, checked_schema
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.modules import AdapterCopy, causal_model
 from nbtoolkit.step.decoding import Sampler
@@ -49,24 +51,20 @@ def generate(
     adapter: bool,
     stream: Callable[[str], object] | None,
     tools: object = None,
+    schema: object = None,
 ) -> Answer | list[Answer]:
     """Answer one prompt or a list of them. The public `generate` explains the arguments."""
-    sampler = Sampler(temperature, top_p, seed)
-    count("max_new_tokens", max_new_tokens)
-    responder = _responder(model, adapter)
-    schemas = tool_schemas(tools)
+    request = Request.checked(
+        model, max_new_tokens, adapter, temperature=temperature, top_p=top_p, seed=seed, tools=tools, schema=schema
+    )
     prompts, is_single = list_prompts(model, prompt, progress)
     if stream is not None and not (callable(stream) and is_single):
         raise ToolkitError("stream takes a function, which gets each new piece of one answer. Give one prompt with it.")
 
     streamer = _Streamer(stream)
     with model.reserved("generating"):
-        encoded = [encode_prompt(model, item, schemas) for item in prompts]
-        if any(item.tools for item in encoded):
-            _warn_if_template_drops_tools(model, progress)
-        limits = [max_new_tokens] * len(encoded)
-        answers = responder.write(encoded, limits, progress, sampler=sampler, watch=streamer.send if stream else None)
-    _warn_if_cut_in_reasoning(answers, max_new_tokens, progress)
+        answers = request.answer(model, request.encoded(model, prompts), progress, streamer.send if stream else None)
+    request.warn_about(answers, progress)
     if not is_single:
         return answers
     streamer.send(answers[0])
@@ -77,29 +75,104 @@ def classify(
     model: Model, prompt: object, labels: object, progress: Listener, *, adapter: bool, max_new_tokens: int
 ) -> Label | list[Label]:
     """Give one prompt, or each of a list, the likeliest label. The public `classify` explains the arguments."""
-    count("max_new_tokens", max_new_tokens)
-    responder = _responder(model, adapter)
-    names = checked_labels(labels, model)
+    request = Request.checked(model, max_new_tokens, adapter, labels=labels, classifies=True)
     prompts, is_single = list_prompts(model, prompt, progress)
     with model.reserved("classifying"):
-        encoded = [encode_prompt(model, item, None, continues_text=False) for item in prompts]
-        chosen = responder.choose(encoded, names, [max_new_tokens] * len(encoded), progress)
-    if any(item.tokens and not label for item, label in zip(encoded, chosen, strict=True)):
-        longest = max(len(item.tokens) for item in encoded)
+        encoded = request.encoded(model, prompts)
+        chosen = cast(list[Label], request.answer(model, encoded, progress))
+    if too_long := [len(item.tokens) for item, label in zip(encoded, chosen, strict=True) if item.tokens and not label]:
         context = hub.context_length(causal_model(model.module).config)
-        raise ToolkitError(
-            f"A prompt has {longest:,} tokens, and the model takes {context:,} with a label. Shorten it."
-        )
-    if cut := sum(label.was_cut for label in chosen):
-        problem = f"In {cut:,} of {len(chosen):,} answers the label follows reasoning that was cut short. "
-        progress(Note(problem + "Raise " + setting("max_new_tokens") + f", which is {max_new_tokens:,}.", "warning"))
+        problem = f"A prompt has {max(too_long):,} tokens, and the model takes {context:,} with the label."
+        raise ToolkitError(problem + " Shorten it.")
+    request.warn_about(chosen, progress)
     return chosen[0] if is_single else chosen
 
 
-def _responder(model: Model, adapter: bool) -> ModelResponder:
-    if adapter not in (True, False):
-        raise ToolkitError(f"adapter is {adapter!r}, but must be True (the trained model) or False (the base model).")
-    return ModelResponder(model, model.trained.kinds, uses_adapter=adapter)
+@dataclass(frozen=True)
+class Request:
+    """What a user has asked of the answers, whichever the prompts. With `labels`, they are classified."""
+
+    max_new_tokens: int
+    adapter: bool
+    temperature: float
+    top_p: float
+    seed: int | None
+    tools: Tools
+    schema: JsonObject | None
+    labels: list[str] | None
+
+    @classmethod
+    def checked(
+        cls,
+        model: Model,
+        max_new_tokens: int,
+        adapter: bool,
+        *,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        tools: object = None,
+        schema: object = None,
+        labels: object = None,
+        classifies: bool = False,
+    ) -> Request:
+        """Make one from a user's arguments. If it `classifies`, the labels are by default those of training."""
+        Sampler(temperature, top_p, seed)
+        if adapter not in (True, False):
+            accepted = "True (the trained model) or False (the base model)"
+            raise ToolkitError(f"adapter is {adapter!r}, but must be {accepted}.")
+        if classifies and (temperature or schema is not None):
+            other = setting("temperature=") if temperature else setting("schema=")
+            raise ToolkitError("The likeliest label is chosen, so " + other + " has no use. Leave it out.")
+        return cls(
+            count("max_new_tokens", max_new_tokens),
+            bool(adapter),
+            temperature,
+            top_p,
+            seed,
+            tool_schemas(tools),
+            None if schema is None else checked_schema(schema),
+            checked_labels(labels, model) if classifies else None,
+        )
+
+    def encoded(self, model: Model, prompts: Sequence[object]) -> list[EncodedPrompt]:
+        """The prompts' tokens. Plain text is continued only where the answer is free."""
+        is_free = self.schema is None and self.labels is None
+        encoded = [encode_prompt(model, prompt, self.tools, continues_text=is_free) for prompt in prompts]
+        if self.schema is not None and any(prompt.tools for prompt in encoded):
+            raise ToolkitError("An answer that fits a schema cannot call a tool. Give either tools or a schema.")
+        return encoded
+
+    def answer(
+        self,
+        model: Model,
+        prompts: Sequence[EncodedPrompt],
+        progress: Listener,
+        watch: Callable[[Answer], None] | None = None,
+    ) -> list[Answer]:
+        """Answer the prompts with a model that the caller has reserved."""
+        if any(prompt.tools for prompt in prompts):
+            _warn_if_template_drops_tools(model, progress)
+        responder = ModelResponder(model, model.trained.kinds, uses_adapter=self.adapter)
+        limits = [self.max_new_tokens] * len(prompts)
+        if self.labels:
+            return list(responder.choose(prompts, self.labels, limits, progress))
+        sampler = Sampler(self.temperature, self.top_p, self.seed)
+        return responder.write(prompts, limits, progress, sampler=sampler, watch=watch, schema=self.schema)
+
+    def warn_about(self, answers: Sequence[Answer], progress: Listener) -> None:
+        """Warn of answers that `max_new_tokens` has cut in a way that their text does not show."""
+        cut = sum(answer.was_cut for answer in answers)
+        if self.labels:
+            problem = "the label follows reasoning that was cut short"
+        elif self.schema is not None:
+            problem = "the JSON or the reasoning had to be ended early, so values may be cut short or empty"
+        else:
+            problem = "nothing follows the reasoning"
+            cut = sum(bool(answer.reasoning) and not (answer.content or answer.tool_calls) for answer in answers)
+        if cut:
+            advice = "Raise " + setting("max_new_tokens") + f", which is {self.max_new_tokens:,}."
+            progress(Note(f"In {cut:,} of {len(answers):,} answers {problem}. " + advice, "warning"))
 
 
 def _warn_if_template_drops_tools(model: Model, progress: Listener) -> None:
@@ -108,14 +181,6 @@ def _warn_if_template_drops_tools(model: Model, progress: Listener) -> None:
     if "dropped_tools" in Omissions(model.chat_format).of(exchange, any_tools):
         warning = "The model's chat template leaves out the list of tools, so the model does not see it."
         progress(Note(warning, "warning"))
-
-
-def _warn_if_cut_in_reasoning(answers: list[Answer], max_new_tokens: int, progress: Listener) -> None:
-    cut = [answer for answer in answers if answer.reasoning and not (answer.content or answer.tool_calls)]
-    if cut:
-        problem = f"In {len(cut):,} of {len(answers):,} answers nothing follows the reasoning. "
-        advice = "Raise " + setting("max_new_tokens") + f", which is {max_new_tokens:,}."
-        progress(Note(problem + advice, "warning"))
 
 
 class _Streamer:
@@ -193,10 +258,11 @@ class ModelResponder:
         *,
         sampler: Sampler | None = None,
         watch: Callable[[Answer], None] | None = None,
+        schema: JsonObject | None = None,
     ) -> list[Answer]:
         """Generate the answer to each encoded prompt, or an empty one if it has no tokens.
 
-        `watch` sees the answer to a single prompt as it grows.
+        `watch` sees the answer to a single prompt as it grows. With a `schema`, each answer's content is JSON of it.
         """
 
         def on_token(tokens: list[int]) -> None:
@@ -207,14 +273,26 @@ class ModelResponder:
         prompt_tokens = [prompts[index].tokens for index in usable]
         limits = [limits[index] for index in usable]
         sampler = sampler or Sampler()
+        guide = None if schema is None else SchemaGuide(self.chat, schema, self._stop_ids, limits)
+        limits = guide.most_tokens if guide else limits
         with self.computing() as stepper:
             self._make_room_for_a_shared_start(stepper, prompt_tokens)
             generated = answer_tokens(
-                self.model, stepper, prompt_tokens, limits, sampler, progress, watch=on_token, with_end=True
+                self.model,
+                stepper,
+                prompt_tokens,
+                limits,
+                sampler,
+                progress,
+                watch=on_token,
+                with_end=True,
+                guide=guide,
             )
         answers = [Answer() for _ in prompts]
-        for index, tokens in zip(usable, generated, strict=True):
+        for place, (index, tokens) in enumerate(zip(usable, generated, strict=True)):
             answers[index] = self.read(tokens, prompts[index].tools, is_chat=prompts[index].is_chat)
+            if guide:
+                guide[place].complete(answers[index])
         return answers
 
     def choose(

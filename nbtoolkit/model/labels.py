@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-import torch
 
 from nbtoolkit.common.errors import ToolkitError, refused
 from nbtoolkit.common.messages import if_offered, setting
@@ -27,10 +26,6 @@ from nbtoolkit.step.options import rope_limit
 from nbtoolkit.step.scoring import token_log_probs
 from nbtoolkit.step.stepper import Stepper
 
-# The most by which a probability can differ from that of scoring every label in full. In 16 bits, the rounding of the
-# logits alone changes a probability by more.
-_TOLERANCE = 1e-3
-_TOLERANCE_IN_16_BITS = 1e-2
 # A batch has room for so many nodes of the tree for each of its prompts, and for the latter number in any case.
 _NODES_PER_PROMPT = 4
 _FEWEST_NODES = 32
@@ -122,7 +117,6 @@ def label_log_probs(
 ) -> np.ndarray:
     """The log-probability of each of the tree's labels after each prompt, as (prompts, labels)."""
     log_probs = np.zeros((len(prompts), len(tree.labels)))
-    tolerance = _TOLERANCE if stepper.dtype == torch.float32 else _TOLERANCE_IN_16_BITS
     # Some rotary embeddings change their frequencies at a certain length, and then no cached prompt holds for all.
     limit = rope_limit(causal_model(stepper.module).config.get_text_config()) or np.inf
     sides = [(len(prompt) > limit, len(prompt) + tree.depth - 1 > limit) for prompt in prompts]
@@ -133,7 +127,7 @@ def label_log_probs(
         most_nodes = max(_NODES_PER_PROMPT * len(members), _FEWEST_NODES)
         with stepper.installed() if is_packed else stepper.with_stock_attention(), stepper.fixed_adapters():
             try:
-                return search(tree, kind(stepper, members, tree, most_nodes), len(members), tolerance)
+                return search(tree, kind(stepper, members, tree, most_nodes), len(members))
             except NoCache:
                 pass
         return _scored_in_full(stepper, members, tree)

@@ -20,6 +20,14 @@ from nbtoolkit.step.decoding import require_finite
 
 Path = tuple[int, ...]
 
+# The share of the probability that may stay with open nodes, so that no label's can be off by more.
+TOLERANCE = 1e-3
+# A large tree takes much longer to search that far. A model that writes nothing but labels may leave this share open,
+# because its open nodes are estimated well: above all those of a single label, which so count for only a part.
+_TOLERANCE_WHEN_TRAINED = 0.03
+_PART_FOR_ONE_LABEL = 0.25
+_NODES_OF_A_LARGE_TREE = 100
+
 
 class Node(NamedTuple):
     """A path behind the prompt with this index."""
@@ -72,11 +80,8 @@ class LabelTree:
         return dict(zip(nodes, np.split(picked.numpy(), np.cumsum(counts)[:-1]), strict=True))
 
 
-def search(tree: LabelTree, continuations: Continuations, rows: int, tolerance: float) -> np.ndarray:
-    """The log-probability of each label after each prompt, as (rows, labels).
-
-    The labels that are only estimated have at most `tolerance` times the probability of a row's best, all together.
-    """
+def search(tree: LabelTree, continuations: Continuations, rows: int) -> np.ndarray:
+    """The log-probability of each label after each prompt, as (rows, labels). The least likely are estimated."""
     searches = [_RowSearch(tree) for _ in range(rows)]
     branches = continuations.start()
     while True:
@@ -85,7 +90,7 @@ def search(tree: LabelTree, continuations: Continuations, rows: int, tolerance: 
         ranked = [
             (rank, Node(row, path))
             for row, row_search in enumerate(searches)
-            for rank, path in enumerate(row_search.worth_expanding(tolerance))
+            for rank, path in enumerate(row_search.worth_expanding())
         ]
         if not ranked:
             return np.array([row_search.log_probs() for row_search in searches])
@@ -111,15 +116,23 @@ class _RowSearch:
             child = (*path, token)
             (self._open if child in self._tree.next_tokens else self._found)[child] = log_prob + branch
 
-    def worth_expanding(self, tolerance: float) -> list[Path]:
-        """The open nodes, the likeliest first, without the last ones that are within the tolerance together.
+    def worth_expanding(self) -> list[Path]:
+        """The open nodes that matter, the most first: all but the last ones, which are within the tolerance together.
 
-        The measure is the likeliest node or label so far. If that one falls off, nodes that were left come back.
+        That is a share of what all labels may still have. If the likeliest falls off, nodes that were left come back.
         """
+        total = np.logaddexp.reduce([*self._open.values(), *self._found.values()])
+        shares = {path: math.exp(log_prob - total) for path, log_prob in self._open.items()}
+        is_large = len(self._tree.next_tokens) >= _NODES_OF_A_LARGE_TREE
+        tolerance = max(TOLERANCE, _TOLERANCE_WHEN_TRAINED * math.exp(total) if is_large else 0)
+        if tolerance > TOLERANCE:
+            for path in shares:
+                shares[path] *= _PART_FOR_ONE_LABEL if self._tree.labels_under[path] == 1 else 1
+        # The likeliest is never left, so the best label is certain however many labels share the probability.
         best = max([*self._open.values(), *self._found.values()])
-        paths = sorted(self._open, key=self._open.__getitem__, reverse=True)
-        left_out = 0.0
-        while paths and (left_out := left_out + math.exp(self._open[paths[-1]] - best)) <= tolerance:
+        paths = sorted(shares, key=shares.__getitem__, reverse=True)
+        left = 0.0
+        while paths and self._open[paths[-1]] < best and (left := left + shares[paths[-1]]) <= tolerance:
             paths.pop()
         return paths
 

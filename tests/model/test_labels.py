@@ -10,6 +10,7 @@ from nbtoolkit.data.messages import say
 from nbtoolkit.events import ignore
 from nbtoolkit.model import labels as labels_module
 from nbtoolkit.model.generation import Conversation, ModelResponder
+from nbtoolkit.step import label_tree
 from nbtoolkit.step.label_tree import LabelTree, Node, search
 from tests import tiny
 from tests.data.shipped import shipped
@@ -40,7 +41,7 @@ def assert_as_in_full(model, prompts, labels, monkeypatch, *, by_tree=True, prec
     if by_tree:
         monkeypatch.delattr(labels_module, "_scored_in_full")
     pruned = nbt.classify(model, prompts, labels, max_new_tokens=6)
-    monkeypatch.setattr(labels_module, "_TOLERANCE", 0.0)
+    monkeypatch.setattr(label_tree, "TOLERANCE", 0.0)
     for prompt, given, exact in zip(
         prompts, pruned, nbt.classify(model, prompts, labels, max_new_tokens=6), strict=True
     ):
@@ -109,9 +110,25 @@ class Table:
 def test_an_unlikely_branch_is_left_alone_unless_the_likely_one_falls_off(first_ends, asked):
     tree = LabelTree([(1, 0), (2, 0)])
     table = Table(tree, {(1,): 0.99, (2,): 1e-5, (1, 0): first_ends, (2, 0): 0.9})
-    log_probs = search(tree, table, 1, 1e-3)[0]
+    log_probs = search(tree, table, 1)[0]
     assert table.asked == asked
     assert log_probs == pytest.approx(np.log([0.99 * first_ends, 0.9e-5]), abs=0.1)
+
+
+@pytest.mark.parametrize(("on_labels", "error"), [(1, 0.03), (0.1, 1e-3)])
+def test_a_large_tree_is_searched_in_part_and_further_if_the_model_writes_other_things(on_labels, error):
+    random = np.random.default_rng(0)
+    tree = LabelTree([(first, second, 9, 0) for first in range(12) for second in range(6)])
+    for _ in range(20):
+        steps = {}
+        for path, tokens in tree.next_tokens.items():
+            shares = random.dirichlet([0.2] * len(tokens)) * on_labels * random.uniform(0.9, 1) + 1e-12
+            steps |= {(*path, token): share for token, share in zip(tokens, shares, strict=True)}
+        exact = np.array([np.prod([steps[label[:length]] for length in range(1, 5)]) for label in tree.labels])
+        table = Table(tree, steps)
+        found = np.exp(search(tree, table, 1)[0])
+        assert found.argmax() == exact.argmax() and found / found.sum() == pytest.approx(exact / exact.sum(), abs=error)
+        assert on_labels < 1 or len(table.asked) < len(tree.next_tokens) / 3
 
 
 @pytest.fixture(scope="module")

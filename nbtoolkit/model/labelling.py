@@ -1,0 +1,197 @@
+"""Answering every row of a file or a DataFrame, in chunks, which answer_tables.py writes as they come."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from nbtoolkit.common.errors import ToolkitError, refused, switch
+from nbtoolkit.common.files import PathLike
+from nbtoolkit.common.messages import message_of
+from nbtoolkit.common.stopping import signals_handled
+from nbtoolkit.data import load_data
+from nbtoolkit.data.chat.answers import Answer
+from nbtoolkit.data.places import ROWS_NAMED
+from nbtoolkit.data.prompt_files import PromptFile
+from nbtoolkit.data.records import as_text, counted, is_filled
+from nbtoolkit.data.row_files import checked_target
+from nbtoolkit.data.rows import Data
+from nbtoolkit.events import Event, Listener, Note, Progress
+from nbtoolkit.model.answer_tables import CHUNK_ROWS, GrowingTable, InputRow, answer_columns
+from nbtoolkit.model.generation import Request
+from nbtoolkit.model.handle import Model
+from nbtoolkit.model.prompt_forms import NO_PROMPT, EncodedPrompt, list_prompts
+from nbtoolkit.pretrained import hub
+from nbtoolkit.pretrained.modules import causal_model
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def label(
+    model: Model,
+    source: Any,
+    output: PathLike | None,
+    request: Request,
+    progress: Listener,
+    *,
+    prompt: str | None,
+    overwrite: bool,
+) -> DataFrame | Path:
+    """Answer the rows of a file, a DataFrame or a column. The public `label` explains the arguments."""
+    if isinstance(source, str | os.PathLike):
+        if output is None:
+            raise ToolkitError('The answers to a file go into a file. Give its path as well, such as "labelled.csv".')
+        rows = rows_of_file(model, PromptFile(source, {"prompt": prompt}), progress)
+        answer_rows(model, rows, request, output, progress, overwrite=overwrite)
+        return checked_target(output)
+    if not hasattr(source, "iloc"):
+        raise refused("source", source, "a data file's path, a pandas DataFrame, or one of its columns")
+
+    import pandas as pd
+
+    rows = _rows_of_table(model, source, prompt, progress)
+    answers = answer_rows(model, rows, request, output, progress, overwrite=overwrite)
+    columns = answer_columns(answers, request, with_reasoning=any(answer.reasoning for answer in answers))
+    columns["answer"] = [text or None for text in columns["answer"]]
+    return pd.DataFrame(columns, index=source.index).astype({"confidence": float} if request.labels else {})
+
+
+# The rows
+
+
+def rows_of(model: Model, texts: Sequence[str], progress: Listener) -> list[InputRow]:
+    """A row for each of these texts, in the prompt template of training."""
+    prompts, _ = list_prompts(model, [text if text.strip() else NO_PROMPT for text in texts], progress)
+    return [InputRow(prompt, f"prompt {number}") for number, prompt in enumerate(prompts, 1)]
+
+
+def rows_of_file(model: Model, file: PromptFile, progress: Listener) -> list[InputRow]:
+    """The rows of a file, prompted as in training."""
+    data, cells = file.rows(model.trained.prompt_template, progress)
+    prompts = _prompts_in(model, data, progress)
+    return [InputRow(*fields, file.path) for fields in zip(prompts, map(str, data.places), cells, strict=True)]
+
+
+def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Listener) -> list[InputRow]:
+    """The rows of a DataFrame, or the cells of one of its columns."""
+    frame = table.to_frame(table.name or "prompt") if table.ndim == 1 else table
+    template = model.trained.prompt_template
+    has_trained_columns = table.ndim > 1 and template is not None and not template.missing_in(dict.fromkeys(frame))
+    if not len(frame) or (prompt is None and has_trained_columns):
+        prompts, _ = list_prompts(model, frame, progress)
+    elif prompt is None and len(frame.columns) == 1:
+        prompts, _ = list_prompts(model, frame.iloc[:, 0], progress)
+    else:
+        prompts = _prompts_in(model, load_data(frame.reset_index(drop=True), prompt=prompt, response=""), progress)
+    if len(prompts) != len(table):
+        raise ToolkitError(f"The {counted(len(table), 'row')} give {counted(len(prompts), 'prompt')}. Give one column.")
+    cells = [{str(name): _plain(cell) for name, cell in record.items()} for record in frame.to_dict("records")]
+    return [InputRow(*fields) for fields in zip(prompts, map("row {}".format, table.index), cells, strict=True)]
+
+
+def _plain(cell: object) -> object:
+    """A DataFrame's cell as JSON can hold it."""
+    if not is_filled(cell):
+        return None
+    return cell if isinstance(cell, str | int | float) else as_text(cell)
+
+
+def _prompts_in(model: Model, data: Data, progress: Listener) -> list[object]:
+    """Each row's prompt. Where its cells are empty it has none, whatever words a template adds to them."""
+    template = data.origin.prompt_template
+    has_own_template = template is not None and not template.is_one_column
+    prompts: list[object] = []
+    for row, prompted, cells in zip(data, model.trained.prompted(data), data.source_cells, strict=True):
+        texts = [row["text"] if "text" in row else InputRow(row, "").question]
+        if template and has_own_template:
+            texts = [cells.get(name) for name in (*template.columns, *template.context) if name in cells] or texts
+        is_one_question = sum(message["role"] == "user" for message in row.get("messages", ())) <= 1
+        prompts.append(
+            NO_PROMPT if is_one_question and not any(map(is_filled, texts)) else prompted.get("text", prompted)
+        )
+    return list_prompts(model, prompts, progress)[0]
+
+
+# The answers
+
+
+def answer_rows(
+    model: Model,
+    rows: Sequence[InputRow],
+    request: Request,
+    output: PathLike | None,
+    progress: Listener,
+    *,
+    overwrite: bool,
+) -> list[Answer]:
+    """Answer the rows chunk by chunk. With an `output`, each chunk is written there, and earlier ones are taken over.
+
+    An interrupt, SIGTERM or a listener that raises KeyboardInterrupt stops it, and loses only the running chunk.
+    """
+    answers: list[Answer] = []
+    notes: set[Note] = set()
+
+    def report(event: Event) -> None:
+        if isinstance(event, Progress):
+            event = Progress("Answering", len(answers) + event.done, len(rows))
+        elif isinstance(event, Note):
+            if event in notes:
+                return
+            notes.add(event)
+        progress(event)
+
+    with model.reserved("generating"), signals_handled([signal.SIGTERM], _interrupt):
+        table = None if output is None else GrowingTable(output, model, rows, request)
+        if table and (answers := table.open(overwrite=switch("overwrite", overwrite))):
+            progress(Note(f"Continuing {table.target} after {len(answers):,} of {counted(len(rows), 'row')}."))
+        try:
+            while chunk := rows[len(answers) : len(answers) + CHUNK_ROWS]:
+                seed = None if request.seed is None else (int(request.seed) + len(answers)) % 2**64
+                prompts = [_encoded(model, row, request) for row in chunk]
+                new_answers = dataclasses.replace(request, seed=seed).answer(model, prompts, report)
+                if table:
+                    table.add(new_answers)
+                answers += new_answers
+                progress(Progress("Answering", len(answers), len(rows)))
+        except KeyboardInterrupt:
+            if not (table and answers):
+                raise
+            kept = f"Stopped after {len(answers):,} of {counted(len(rows), 'row')}, which are in {table.path}."
+            raise KeyboardInterrupt(kept + " Run it again to continue.") from None
+        if table:
+            table.finish()
+    request.warn_about(answers, progress)
+    _warn_of_unanswered(rows, answers, progress)
+    return answers
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def _encoded(model: Model, row: InputRow, request: Request) -> EncodedPrompt:
+    """A row's tokens. It has none if it is too long, since one such row must not keep a file from being finished."""
+    try:
+        (prompt,) = request.encoded(model, [row.prompt])
+    except ToolkitError as error:
+        raise ToolkitError(f"{row.place}: " + message_of(error)) from None
+    context = hub.context_length(causal_model(model.module).config)
+    return EncodedPrompt([]) if context and len(prompt.tokens) >= context else prompt
+
+
+def _was_asked(answer: Answer) -> bool:
+    return bool(answer or answer.tokens)
+
+
+def _warn_of_unanswered(rows: Sequence[InputRow], answers: Sequence[Answer], progress: Listener) -> None:
+    unanswered = [row for row, answer in zip(rows, answers, strict=True) if not _was_asked(answer)]
+    for is_empty, cause in ((True, "is empty"), (False, "is too long for the model")):
+        if places := [row.place for row in unanswered if (row.prompt is NO_PROMPT) == is_empty]:
+            named = "; ".join(places[:ROWS_NAMED] + ["…"] * (len(places) > ROWS_NAMED))
+            message = f"No answer for {counted(len(places), 'row')} whose prompt {cause} ({named})."
+            progress(Note(message, "info" if is_empty else "warning"))

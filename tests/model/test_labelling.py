@@ -1,0 +1,156 @@
+"""Labelling a file or a DataFrame: what is written, and what is continued after a stop."""
+
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import nbtoolkit as nbt
+from nbtoolkit.cli import main, model_commands
+from nbtoolkit.common.errors import AlreadyExists
+from nbtoolkit.events import Progress
+from nbtoolkit.model import answer_tables, labelling
+from nbtoolkit.model.generation import Request
+from tests import tiny
+from tests.pipeline import Events, trained, with_random_adapter
+
+THINGS = ["sky", "", "grass", "snow", " ", "coal", "lemon", "blood"]
+LABELS = [tiny.COLOURS.get(thing, "") for thing in THINGS]
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model, tmp_path_factory):
+    rows = [{"thing": thing, "colour": colour} for thing, colour in tiny.COLOURS.items()] * 4
+    data = nbt.load_data(rows, prompt="What colour is {thing}?", response="colour", progress=None)
+    folder = tmp_path_factory.mktemp("runs")
+    return trained(tiny_model(), data=data, max_steps=90, learning_rate=1e-2, output_dir=folder)[0]
+
+
+@pytest.fixture(autouse=True)
+def chunks(monkeypatch):
+    """Writes in.csv, makes chunks of three rows, and gives the sizes of those that were answered."""
+    Path("in.csv").write_text("id,thing\n" + "".join(f"{number},{thing}\n" for number, thing in enumerate(THINGS)))
+    for module in (labelling, answer_tables):
+        monkeypatch.setattr(module, "CHUNK_ROWS", 3)
+    sizes, real = [], Request.answer
+
+    def answer(request, model, prompts, *rest):
+        sizes.append(len(prompts))
+        return real(request, model, prompts, *rest)
+
+    monkeypatch.setattr(Request, "answer", answer)
+    return sizes
+
+
+def read(path="out.csv"):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def stopped(model, source="in.csv", output="out.csv", after=6, **options):
+    def listen(event):
+        if isinstance(event, Progress) and event.done == after and Path(f"{output}.progress").exists():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(KeyboardInterrupt, match=r"Stopped after \d of 8 rows"):
+        nbt.label(model, source, output, progress=listen, **options)
+
+
+@pytest.mark.parametrize("prompt", [None, "thing", "What colour is {thing}?"])
+def test_a_file_gets_labels_and_confidences_but_an_empty_prompt_does_not(model, prompt):
+    events = Events()
+    assert nbt.label(model, "in.csv", "out.csv", prompt=prompt, progress=events) == Path("out.csv")
+    rows = read()
+    assert list(rows[0]) == ["prompt", "answer", "confidence", "id", "thing"] and not list(Path().glob("*.progress"))
+    assert [row["answer"] for row in rows] == LABELS and rows[1]["confidence"] == ""
+    assert float(rows[0]["confidence"]) == pytest.approx(nbt.classify(model, "sky").confidence, abs=1e-3)
+    assert "2 rows whose prompt is empty (in.csv, line 3; in.csv, line 6)" in events.notes
+    with pytest.raises(AlreadyExists):
+        nbt.label(model, "in.csv", "out.csv")
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+@pytest.mark.parametrize("torn", [None, "table", "journal"])
+def test_a_stopped_or_killed_file_is_continued(model, chunks, output, torn):
+    whole = nbt.label(model, "in.csv", "whole" + Path(output).suffix).read_bytes()
+    stopped(model, output=output, after=8)
+    table, journal = Path(output), Path(f"{output}.progress")
+    assert whole.startswith(table.read_bytes()) and table.read_bytes().count(b"\n") >= 6
+    if torn == "table":
+        table.write_bytes(table.read_bytes()[:-7])
+    elif torn == "journal":
+        journal.write_text(journal.read_text() + '[{"text": "bl')
+    chunks.clear()
+    assert nbt.label(model, "in.csv", output).read_bytes() == whole and chunks == [2] and not journal.exists()
+
+
+def test_only_the_same_model_input_and_settings_continue_a_file(model, tiny_model, chunks):
+    stopped(model)
+    partial = Path("out.csv").read_bytes()
+    Path("other.csv").write_text(Path("in.csv").read_text().replace("blood", "sky"))
+    other = with_random_adapter(tiny_model())
+    other.trained = model.trained
+    for words, call in {
+        "another model": lambda: nbt.label(other, "in.csv", "out.csv"),
+        "another input": lambda: nbt.label(model, "other.csv", "out.csv"),
+        "other settings": lambda: nbt.label(model, "in.csv", "out.csv", confidence=False),
+    }.items():
+        with pytest.raises(AlreadyExists, match=f"begun with {words}. Choose"):
+            call()
+        assert Path("out.csv").read_bytes() == partial
+    Path("out.csv").write_bytes(partial.replace(b"blue", b"azure"))
+    with pytest.raises(AlreadyExists, match="changed since"):
+        nbt.label(model, "in.csv", "out.csv")
+    chunks.clear()
+    nbt.label(model, "other.csv", "out.csv", overwrite=True)
+    assert chunks == [3, 3, 2] and [row["answer"] for row in read()] == [*LABELS[:-1], "blue"]
+
+
+def test_the_input_is_replaced_only_by_a_whole_table(model):
+    before = Path("in.csv").read_bytes()
+    stopped(model, output="in.csv", overwrite=True)
+    assert Path("in.csv").read_bytes() == before
+    nbt.label(model, "in.csv", "in.csv", overwrite=True)
+    assert [row["answer"] for row in read("in.csv")] == LABELS and list(Path().glob("in.*")) == [Path("in.csv")]
+
+
+def test_a_column_keeps_its_index_and_its_missing_values(model):
+    table = pd.DataFrame({"thing": ["sky", None, "snow " * 600, "coal"], "n": [1, 2, 3, 4]}, index=["b", "b", 0, 9])
+    renamed = table.rename(columns={"thing": "what"})
+    for source, options in ((table["thing"], {}), (table, {"output": "out.jsonl"}), (renamed, {"prompt": "what"})):
+        events = Events()
+        labelled = nbt.label(model, source, progress=events, **options)
+        assert labelled.index.equals(table.index) and list(labelled) == ["answer", "confidence"]
+        assert labelled.answer.fillna("-").tolist() == ["blue", "-", "-", "black"]
+        assert (
+            labelled.confidence.isna().tolist() == [False, True, True, False]
+            and "long for the model (row 0)" in events.notes
+        )
+    assert json.loads(Path("out.jsonl").read_text().splitlines()[1])["n"] == 2
+    assert nbt.label(model, table["thing"][:0]).empty
+
+
+def test_the_command_continues_sampled_answers_and_takes_labels_and_a_schema(model, monkeypatch, capsys):
+    monkeypatch.setattr(model_commands, "_model_from", lambda args: model)
+    command = ["generate", "run", "--input", "in.csv", "--temperature", "3", "--seed", "1", "--max-new-tokens", "4"]
+    assert main([*command, "--output", "whole.csv"]) == 0
+    with monkeypatch.context() as patch:
+        add = answer_tables.GrowingTable.add
+        patch.setattr(
+            answer_tables.GrowingTable, "add", lambda *args: (add(*args), signal.raise_signal(signal.SIGTERM))
+        )
+        assert main([*command, "--output", "out.csv"]) == 130 and len(read()) == 3
+    assert main([*command, "--output", "out.csv"]) == 0 and read() == read("whole.csv")
+
+    capsys.readouterr()
+    assert main(["generate", "run", "sky", "", "--confidence", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["answers"] == ["blue", ""] and result["confidences"][0] > 0.5 and result["confidences"][1] is None
+    Path("schema.json").write_text('{"enum": ["blue"]}')
+    assert main(["generate", "run", "sky", "--schema", "schema.json", "--output", "json.csv"]) == 0
+    assert read("json.csv") == [{"prompt": "What colour is sky?", "answer": '"blue"', "was_cut": "false"}]
+    assert main([*command, "--confidence"]) == 2 and "--temperature has no use" in capsys.readouterr().err
