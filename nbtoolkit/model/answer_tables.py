@@ -64,7 +64,7 @@ class InputRow:
         if isinstance(self.prompt, str):
             return [say("user", self.prompt)]
         if isinstance(self.prompt, Mapping):
-            return self.prompt.get("messages", ())  # type: ignore[no-any-return]
+            return self.prompt.get("messages", ())
         return self.prompt if isinstance(self.prompt, list | tuple) else ()
 
     @property

@@ -101,7 +101,7 @@ def _vocabulary(tokenizer: PreTrainedTokenizerBase, size: int, end_id: int) -> L
     from llguidance import hf
 
     try:
-        return hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_id)  # type: ignore[arg-type]
+        return hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_id)
     except ValueError as error:
         problem = f"llguidance cannot read the tokenizer of {tokenizer.name_or_path}: {error}."
         raise ToolkitError(problem + " Choose another model, or generate without a schema.") from None
