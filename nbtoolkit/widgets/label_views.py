@@ -27,6 +27,8 @@ def label_views(evaluation: Evaluation) -> markup.Html:
     blocks = []
     if curve := evaluation.coverage_curve:
         caption = "Accept only the most confident answers, and they are this accurate."
+        if evaluation.scores.get("valid_label", 1) < 1:
+            caption += " Here the model has to choose a label, so it can do better than in the table above."
         blocks.append(_block("Accuracy against coverage", coverage_chart(curve), caption, flex="1 1 280px"))
     if evaluation.by_label:
         blocks.append(_confusion_block(evaluation))
