@@ -27,6 +27,7 @@ from nbtoolkit.exporters.gguf.file import DIRECT_TYPES
 from nbtoolkit.exporters.gguf.llama_cpp import INSTALL, SMALL_TYPES, converter_in, find
 from nbtoolkit.exporters.gguf.writing import GgufExport
 from nbtoolkit.exporters.source import ExportSource, open_export_source
+from nbtoolkit.model.schemas import schema_as_dict
 from nbtoolkit.runs.folder import ADAPTER_WEIGHTS
 from nbtoolkit.step.cpu import tuned_heap
 
@@ -62,6 +63,7 @@ def export(
     check: bool = True,
     check_data: Data | SourceForModel | None = None,
     llama_cpp: PathLike | None = None,
+    schema: object = None,
 ) -> Path:
     """Export a Model, a Run, a run's folder or an adapter to `path`. `nbtoolkit.export` describes the arguments."""
     target = user_path(path, 'a file or folder, such as "tuned" or "tuned.gguf"')
@@ -76,8 +78,10 @@ def export(
     converter = None if llama_cpp is None else _checked_converter(format, llama_cpp)
     if check_data is not None:
         _require_runnable(format)
+    card_schema = None if schema is None else schema_as_dict(schema)
 
     with open_export_source(given, progress, changes) as source, hardware.explained(), tuned_heap(frugal=True):
+        source.schema = card_schema
         # A link is written through, so the export lands on the disk that it names.
         real_path = Path(os.path.realpath(target))
         require_free(real_path, source, is_folder=format != "gguf", overwrite=overwrite)
@@ -91,7 +95,7 @@ def export(
         else:
             _write_folder(source, real_path, progress, format, precision=precision, base=base, check=check)
             written = "adapter" if format == "adapter" else "merged model"
-            progress(Note(f"Wrote the {written} to {_with_size(target)}."))
+            progress(Note(f"Wrote the {written} to {_with_size(target)}. Its README.md says how to serve it."))
 
         if source.model and format == "adapter":
             source.model.note_adapter_export(str(real_path), real_path / ADAPTER_WEIGHTS)
