@@ -4,7 +4,7 @@
 
 Rows beyond the file's own are made of two prompts with the same label. --template puts every prompt behind one long
 instruction. "Other" counts the findings that were not planted: false alarms, or faults that the file had already.
-Fails if 10,000 rows take over a minute, or if the largest size takes over twice as long a row as the one before.
+Fails if 10,000 rows take over a minute, or if a character takes 1.5 times as long at the largest size as at the next.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from nbtoolkit.data import load_data
 from nbtoolkit.data.auditing import audit
 from nbtoolkit.data.auditing.findings import Audit
 
-MOST_SECONDS_A_ROW = 60 / 10_000
+MOST_SECONDS = 60
 FAULTY_SHARE = 0.02
 INSTRUCTION = (
     "You work at the help desk of a bank. Read the message of the customer below, think about what they need, and "
@@ -137,7 +137,8 @@ def main() -> int:
     rows = [(row["messages"][-2]["content"], row["messages"][-1]["content"]) for row in data]
     audit(data[:1000])  # Imports scikit-learn, which is not to be timed.
 
-    seconds_a_row = {}
+    times = {}
+    seconds_a_character = []
     for count in sorted(args.rows):
         planted = plant(rows, count)
         train, test = (
@@ -147,12 +148,16 @@ def main() -> int:
         start = time.process_time()
         result = audit(train, test)
         seconds = time.process_time() - start
-        seconds_a_row[count] = seconds / count
-        print(f"\n{len(train):,} rows and {len(test):,} test rows: {seconds:.1f} s of CPU time")
+        times[count] = seconds
+        characters = sum(len(row["messages"][0]["content"]) for row in train)
+        seconds_a_character.append(seconds / characters)
+        print(
+            f"\n{len(train):,} rows and {len(test):,} test rows, {characters:,} characters: {seconds:.1f} s of CPU time"
+        )
         print(markup.text_table(score(result, planted), ["Finding", "Planted", "Found", "Other"]))
-    *smaller, largest = seconds_a_row.values()
-    is_linear = not smaller or largest <= 2 * smaller[-1]
-    return int(seconds_a_row.get(10_000, 0) > MOST_SECONDS_A_ROW or not is_linear)
+    *smaller, largest = seconds_a_character
+    is_linear = not smaller or largest <= 1.5 * smaller[-1]
+    return int(times.get(10_000, 0) > MOST_SECONDS or not is_linear)
 
 
 if __name__ == "__main__":

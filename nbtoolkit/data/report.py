@@ -198,10 +198,11 @@ class Report:
         }
 
     def _table(self, worded: Callable[[str], str]) -> list[tuple[str, str]]:
+        near = f" exact, {self.count('near_duplicates'):,} near" if self.count("near_duplicates") else ""
         lines = [
             ("Rows", f"{self.rows:,}, with {self.origin.layout}"),
             ("Empty or missing answer", f"{self.count('empty_answers'):,}"),
-            ("Duplicates", f"{self.count('duplicates'):,}"),
+            ("Duplicates", f"{self.count('duplicates'):,}{near}"),
         ]
         if self.origin.harmless:
             lines.append(("Not trained on", self.origin.harmless))

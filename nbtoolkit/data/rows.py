@@ -474,7 +474,7 @@ def turns(row: RowDict) -> list[tuple[str, str]]:
 
 def scrolling(*children: object) -> markup.Html:
     """A block of HTML that scrolls once it is some twelve lines high."""
-    return markup.tag("div", *children, style="max-height:280px;overflow:auto;overflow-wrap:anywhere")
+    return markup.tag("div", *children, style="max-height:280px;overflow:auto;overflow-wrap:break-word")
 
 
 def printable(text: str) -> str:

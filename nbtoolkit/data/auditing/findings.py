@@ -22,6 +22,8 @@ _COLUMNS = ("finding", "group", "data", "index", "file", "line", "prompt", "answ
 _HEADER = ("Where", "Prompt", "Answer", "")
 _ROWS_IN_TEXT = 10
 _ROWS_IN_HTML = 200
+_PLACE_STYLE = "display:inline-block;min-width:6em"
+_PROMPT_STYLE = "overflow-wrap:anywhere;min-width:14em"
 
 
 class FoundRow(NamedTuple):
@@ -64,12 +66,15 @@ class AuditFinding:
         """The title and the advice, above a table of the first `most_rows` rows."""
         groups, more = self._table(most_rows, width=200)
         lines = []
-        for first, *others in groups:
-            lines.append((markup.tag("b", first[0], style="white-space:nowrap"), *first[1:]))
-            lines += [(markup.tag("span", "↳ ", row[0], style="white-space:nowrap"), *row[1:]) for row in others]
+        for group in groups:
+            for at, (where, prompt, *others) in enumerate(group):
+                place = markup.tag("span", f"↳ {where}" if at else markup.tag("b", where), style=_PLACE_STYLE)
+                lines.append((place, markup.tag("div", prompt, style=_PROMPT_STYLE), *others))
         notice = markup.notice("warning", markup.tag("b", self.title), ". ", self.advice)
         table = markup.table(lines, _HEADER)
-        return markup.tag("div", notice, scrolling(table) if most_rows else table, markup.muted(more))
+        return markup.tag(
+            "div", notice, scrolling(table) if most_rows else table, markup.muted(more), style="margin:10px 0"
+        )
 
     _repr_html_ = html
 
