@@ -11,11 +11,16 @@ from tests.pipeline import colours
 
 pytestmark = needs_chromium
 
+RED = "[data-mime-type='application/vnd.jupyter.stderr']"
 CELLS = {
     "devices": "picker = nbt.DevicePicker(machine='rx7900xt-igpu')\ndisplay(picker, nbt.DtypeSelector(device=picker))",
     "gauge": "gauge = nbt.MemoryGauge(device='cpu', interval=0.2)\ngauge",
     "load": "big = nbt.load(nbt.Recipe(BIG, device='cpu', dtype='bf16', max_length=8))",
     "blocking": "model = nbt.load(nbt.Recipe(TINY, max_steps=10**5))\nnbt.train(model, 'rows.jsonl')",
+    "after": "print('went on')",
+    "caught": "try:\n    nbt.train(model, 'rows.jsonl')\n"
+    "except nbt.TrainingInterrupted as stop:\n    print('caught', stop.run.status)\n1 / 0",
+    "panel": "nbt.ControlPanel(model=TINY, machine='rx6600', quantization='nf4')",
     "again": "kept.append(nbt.load(TINY))\nprint('loaded', sum(bool(m.weights_bytes) for m in kept))",
     "setup": "panel = nbt.SetupPanel(remember='setup.json')\npanel",
     "trainer": (
@@ -62,6 +67,7 @@ def test_the_gauge_moves_while_a_model_loads(notebook):
 
 def test_the_curve_grows_and_an_interrupt_saves_without_clutter(notebook):
     output = notebook.run("blocking", wait=False)
+    notebook.run("after", wait=False)
     curve = output.get_by_alt_text("Loss curve").first
     expect(curve).not_to_have_attribute("alt", curve.get_attribute("alt"))
     expect(output).to_contain_text("left")
@@ -69,6 +75,34 @@ def test_the_curve_grows_and_an_interrupt_saves_without_clutter(notebook):
     expect(output).to_contain_text("The same call continues the run")
     assert not re.search("Traceback|Warning|it/s", output.text_content())
     notebook.until_idle()
+    expect(output.locator(RED)).to_have_count(0)
+    expect(notebook.output("after")).to_be_empty()
+
+
+def test_a_program_still_catches_the_interrupt_and_its_own_errors_stay_red(notebook):
+    output = notebook.run("caught", wait=False)
+    notebook.shows("caught", "left")
+    notebook.command("notebook:interrupt-kernel")
+    notebook.shows("caught", "caught interrupted")
+    expect(output.locator(RED)).to_contain_text("ZeroDivisionError")
+    notebook.until_idle()
+
+
+def test_the_panel_has_one_gauge_and_names_its_settings_in_plain_words(notebook):
+    output = notebook.run("panel")
+    notebook.shows("panel", "predicted peak")
+    text = output.inner_text()
+    assert (
+        text.count("■") == 1 and "`" not in text and "4 bits (QLoRA) · slow on this device" in text.replace("\xa0", " ")
+    )
+    expect(output.locator("code").first).to_have_text("nbtoolkit doctor")
+    output.get_by_role("button", name="What takes the memory").click()
+    notebook.shows("panel", re.compile("Weights.*Logits", re.DOTALL))
+
+    output.get_by_label("More settings").select_option(label="WHAT\xa0IS\xa0TRAINED")
+    notebook.shows("panel", re.compile(r"What is trained.*Share of general prompts\s+Clear\s+replay", re.DOTALL))
+    notebook.enter("panel", "Share of general prompts", "2")
+    notebook.shows("panel", "Share of general prompts is 2, but must be")
 
 
 def test_a_cell_run_again_leaves_one_model(notebook):
@@ -89,7 +123,7 @@ def test_a_setup_panel_and_the_callback_serve_a_stock_trainer_twice_and_are_save
     output = notebook.run("trainer", wait=False)
     notebook.shows("trainer", re.compile(r"Training · step [1-9][\d,]* of 1,000,000"))
     notebook.command("notebook:interrupt-kernel")
-    notebook.shows("trainer", re.compile(r"Stopped · step.*\(paused\)", re.DOTALL))
+    notebook.shows("trainer", re.compile(r"Stopped · step.*\(when training ended\)", re.DOTALL))
     assert output.inner_text().count("of 1,000,000") == 1
     notebook.until_idle()
 

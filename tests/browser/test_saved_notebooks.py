@@ -3,23 +3,41 @@
 import re
 import subprocess
 import sys
+import time
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.lab import needs_chromium, open_notebook
+from tests.browser.lab import PATIENCE, needs_chromium, open_notebook
 from tests.pipeline import colours
 
 pytestmark = needs_chromium
 
+# Holds up each answer while the file "hold" exists.
+SLOW = "chat._stream_answer = lambda *turn, stream=chat._stream_answer: (wait(), stream(*turn))"
 CELLS = {
     "panel": "panel = nbt.ControlPanel(model=TINY, max_steps=80, learning_rate=1e-2)\npanel",
     "preview": "data = nbt.load_data('rows.jsonl')\nnbt.DataPreview(data, TINY)",
     "train": "model = nbt.load(panel.value)\nrun = nbt.train(model, data)",
     "comparison": "nbt.Comparison(nbt.evaluate(model, data[:4]))",
-    "chat": "chat = nbt.Chat(model)\nchat._limit.value = 8\nchat",
+    "chat": f"chat = nbt.Chat(model)\n{SLOW}\nchat._limit.value = 8\nchat",
+    "rewarded": (
+        "def short(completions, **columns):\n"
+        "    calls.append(1)\n"
+        "    if len(calls) > 2: wait()\n"
+        "    return [-len(str(answer)) for answer in completions]\n"
+        "calls, options = [], {'num_generations': 2, 'max_completion_length': 3}\n"
+        "recipe = nbt.Recipe(TINY, method='grpo', method_options=options, max_steps=6, batch_size=2, verify=False)\n"
+        "rewarded = nbt.train(nbt.load(recipe), data, rewards=[short])"
+    ),
     "endless": "nbt.train(nbt.load(nbt.Recipe(TINY, max_steps=10**6)), data)",
 }
+START = """import os, time
+import nbtoolkit as nbt
+def wait():
+    while os.path.exists("hold"): time.sleep(0.05)
+"""
 ROWS = [[message["content"] for message in row["messages"][-2:]] for row in colours(2)]
 
 
@@ -27,7 +45,7 @@ ROWS = [[message["content"] for message in row["messages"][-2:]] for row in colo
 def notebook(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
     colours().save(folder / "rows.jsonl")
-    with open_notebook(folder, {"start": f"import nbtoolkit as nbt\nTINY = {tiny_model()!r}"} | CELLS) as opened:
+    with open_notebook(folder, {"start": f"{START}TINY = {tiny_model()!r}"} | CELLS) as opened:
         opened.run("start")
         opened.run("panel")
         opened.enter("panel", "LoRA rank", "12")
@@ -57,6 +75,82 @@ def test_chat_sends_each_message_alone_and_answers_side_by_side(notebook):
         base.bounding_box()["y"] == tuned.bounding_box()["y"] and base.bounding_box()["x"] < tuned.bounding_box()["x"]
     )
     assert chat.inner_text().count("Chat with") == 1  # The copy for the saved notebook is hidden.
+
+
+def saved(notebook, cell):
+    """The outputs of a cell, as they are in the notebook's file after saving."""
+    notebook.save()
+    return str(nbformat.read(notebook.path, 4).cells[1 + list(CELLS).index(cell)].outputs)
+
+
+def until_saved(notebook, cell, text):
+    deadline = time.monotonic() + PATIENCE / 1000
+    while text not in saved(notebook, cell):
+        assert time.monotonic() < deadline, f"{text!r} was not saved"
+        time.sleep(0.3)
+
+
+def speaker(notebook, name):
+    """The name and the text of a speaker's latest message in the chat."""
+    return notebook.output("chat").locator(".widget-html").first.get_by_text(name, exact=True).last.locator("..")
+
+
+@pytest.mark.parametrize("sent_by", ["Enter", "Send"])
+def test_a_message_that_is_typed_during_an_answer_is_sent_whole(notebook, sent_by):
+    (hold := notebook.path.with_name("hold")).touch()
+    box = notebook.output("chat").get_by_label("Message")
+    notebook.enter("chat", "Message", f"Before {sent_by}")
+    expect(speaker(notebook, "You")).to_have_text(f"YouBefore {sent_by}")
+    expect(box).to_have_value("")
+    box.press_sequentially(f"Typed meanwhile, by {sent_by}")
+    if sent_by == "Enter":
+        box.press("Enter")
+    else:
+        notebook.output("chat").get_by_role("button", name="Send").click()
+    hold.unlink()
+    expect(speaker(notebook, "You")).to_have_text(f"YouTyped meanwhile, by {sent_by}")
+    until_saved(notebook, "chat", f"You: Typed meanwhile, by {sent_by}")
+    expect(box).to_have_value("")
+
+
+def test_a_long_base_answer_leaves_the_tuned_one_and_the_system_prompt_in_view(notebook):
+    chat, question = notebook.output("chat"), ROWS[0][0]
+    chat.get_by_label("Message").fill(question[:4])  # A draft that is left is not sent, and can be finished.
+    chat.get_by_label("System prompt").fill("Name a colour.\nBe brief.")
+    notebook.enter("chat", "Max new tokens", "200")
+    notebook.enter("chat", "Message", question)
+    expect(speaker(notebook, "You")).to_have_text(f"You{question}")
+    expect(speaker(notebook, "Base")).to_contain_text("Cut short after 200 tokens")
+    notebook.shows("chat", "From here on with another system prompt")
+
+    wide = notebook.page.viewport_size
+    notebook.page.set_viewport_size({"width": 420, "height": wide["height"]})
+    base_text = speaker(notebook, "Base").locator("> div").nth(1)
+    notebook.page.wait_for_function("text => text.scrollHeight > text.clientHeight", arg=base_text.element_handle())
+    chat.scroll_into_view_if_needed()
+    for name in ("You", "Tuned"):
+        expect(speaker(notebook, name)).to_be_in_viewport(ratio=0.99)
+    notebook.page.set_viewport_size(wide)
+    assert "Name a colour.\\nBe brief." in saved(notebook, "chat")
+    chat.get_by_label("System prompt").fill("")
+    notebook.enter("chat", "Max new tokens", "8")
+
+
+def test_what_is_shown_after_a_reload_is_saved_and_a_finished_run_shows_it_again(notebook):
+    (hold := notebook.path.with_name("hold")).touch()
+    notebook.run("rewarded", wait=False)
+    until_saved(notebook, "rewarded", "Training · step")
+    notebook.reload()
+    hold.unlink()
+    until_saved(notebook, "rewarded", "Finished · step 6 of 6")
+    notebook.enter("chat", "Message", "After the reload")
+    until_saved(notebook, "chat", "You: After the reload")
+
+    samples = notebook.output("rewarded").locator("table").first.inner_text()
+    output = notebook.run("rewarded")
+    notebook.shows("rewarded", re.compile("already finished.*Finished · step 6 of 6.*a prompt of step 6", re.DOTALL))
+    expect(output.get_by_alt_text("Curve of the reward").first).to_be_visible()
+    assert output.locator("table").first.inner_text() == samples and "a prompt of step 6" in saved(notebook, "rewarded")
 
 
 def test_a_reload_during_training_still_shows_progress(notebook):

@@ -3,7 +3,7 @@ import pytest
 import nbtoolkit as nbt
 from nbtoolkit.widgets import chat as chat_module
 from nbtoolkit.widgets.chat import Chat
-from tests import pipeline
+from tests import pipeline, tiny
 
 
 @pytest.fixture
@@ -96,3 +96,22 @@ def test_the_history_is_sent_only_if_training_had_one(tiny_model):
     _, several = pipeline.trained(tiny_model(), max_steps=1, data=turns)
     assert [Chat(nbt.load_run(run)).history.value for run in (single, several)] == [False, True]
     assert Chat(nbt.load_run(single), history=True).history.value
+
+
+def test_the_system_prompt_in_force_is_shown_and_can_be_changed(tiny_model):
+    model, _ = pipeline.trained(tiny_model(), max_steps=1, data=pipeline.colours(4, system="Name\na colour."))
+    chat = short_chat(model)
+    assert chat.system.value == "Name\na colour."
+    as_trained = chat.send("Hello")
+    chat.system.value = "Answer in French, and at length."
+    own = [{"role": "system", "content": chat.system.value}, {"role": "user", "content": "Hello"}]
+    assert chat.send("Hello") == nbt.generate(model, own, max_new_tokens=8) != as_trained
+    assert chat.messages[0] == own[0] and "trained with another one" in chat.static_html()
+    chat.system.value = ""
+    assert chat.system.value == "Name\na colour." and chat.send("Hello") == as_trained
+
+
+def test_a_system_prompt_that_the_template_puts_in_is_shown(tiny_model):
+    default = "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
+    assert Chat(pipeline.loaded(tiny_model(template=default + tiny.CHATML))).system.placeholder == "Be kind."
+    assert Chat(pipeline.loaded(tiny_model())).system.placeholder == "None"

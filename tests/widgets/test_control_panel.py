@@ -1,6 +1,8 @@
 import pytest
 
 import nbtoolkit as nbt
+from nbtoolkit.recipe import FIELDS
+from nbtoolkit.widgets.setting_labels import FIELD_LABELS
 from tests.pipeline import colours
 from tests.planning.shapes import mistral_7b
 
@@ -95,3 +97,10 @@ def test_a_setting_without_a_control_is_shown_and_can_be_set_and_cleared(tiny_mo
         assert list(shown.link.refused) == ["seed"] and shown.settings["seed"].value == "-1"
     shown.more.clear_buttons["seed"].click()
     assert not shown.link.refused
+
+
+def test_every_field_has_a_control_with_a_label_of_its_own(panel):
+    offered = {name: text for text, name in panel.more.choice.options if name in FIELDS}
+    assert {*offered, *panel.settings, "model", "device", "dtype", "quantization"} == set(FIELDS)
+    assert all(text.endswith(f" ({name})") and text.count("_") == name.count("_") for name, text in offered.items())
+    assert len(set(FIELD_LABELS.values())) == len(FIELDS)

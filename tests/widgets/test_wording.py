@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import nbtoolkit as nbt
+from nbtoolkit.common import markup
 from nbtoolkit.common.messages import if_offered, in_code, setting
 from nbtoolkit.widgets.base import Panel
 from nbtoolkit.widgets.wording import for_widgets
@@ -172,3 +173,8 @@ def test_a_run_from_its_pause_to_its_export_gives_no_advice_in_code(bench, pause
     (broken / "run.json").write_text("{")
     step(bench, "Runs").heading.click()
     assert_says(shown("Runs"), "broken")
+
+
+def test_backticks_become_code_and_what_is_between_them_stays_text():
+    shown = markup.notice("warning", "Run `pip install <x>`. A lone ` and ```a fence``` stay.")
+    assert re.search(r"Run <code[^>]*>pip install &lt;x&gt;</code>\. A lone ` and ```a fence``` stay\.", shown)
