@@ -17,7 +17,8 @@ RULE = "1px solid rgba(128,128,128,.3)"
 SHADE = "rgba(128,128,128,.14)"
 
 _SEVERITIES = {"ok": ("✓", GREEN), "info": ("•", BLUE), "warning": ("▲", AMBER), "error": ("✕", RED)}
-_IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]+)`(?!`)")
+# What a message has between backticks, or on indented lines.
+_CODE_IN_MESSAGE = re.compile(r"(?<!`)`([^`\n]+)`(?!`)|((?:\n    .*)+)\n?")
 
 
 class Html(str):
@@ -39,12 +40,15 @@ def tag(name: str, *children: object, style: str = "") -> Html:
 
 
 def prose(message: object) -> Html:
-    """A message, with what it has between backticks set as code. It is for our sentences, and not for users' rows."""
+    """A message, with its backticks and its indented lines set as code. It is for our sentences, not users' rows."""
     if isinstance(message, Html):
         return message
     style = f"background:{SHADE};color:inherit;font-size:.92em;padding:1px 4px;border-radius:3px;white-space:pre-wrap"
-    parts = enumerate(_IN_BACKTICKS.split(str(message)))
-    return Html("".join(tag("code", part, style=style) if number % 2 else escape(part) for number, part in parts))
+    first, *rest = _CODE_IN_MESSAGE.split(str(message))
+    parts = [escape(first)]
+    for words, lines, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        parts += [tag("code", words, style=style) if words else code(lines.replace("\n    ", "\n")[1:]), escape(text)]
+    return Html("".join(parts))
 
 
 def muted(*children: object) -> Html:

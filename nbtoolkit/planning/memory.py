@@ -96,7 +96,7 @@ class Memory:
             "Adapter and optimiser": self.adapter_bytes,
             "Activations": self.activation_bytes,
             "Logits": self.loss_bytes,
-            "Runtime": self.runtime_bytes,
+            "Python and libraries": self.runtime_bytes,
             "Headroom": self.headroom_bytes,
         }
         return {name: size for name, size in named.items() if size}

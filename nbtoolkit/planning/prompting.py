@@ -121,13 +121,17 @@ def _inheritance_warnings(given: Data, prompted: Data) -> list[str]:
     supplied = given.system_prompts[None] - prompted.system_prompts[None]
     if supplied:
         warnings.append(
-            f"The system prompt of start_from is given to the {counted(supplied, 'row')} without one."
+            "The system prompt of "
+            + setting("start_from")
+            + f" is given to the {counted(supplied, 'row')} without one."
             + if_typed(" To train them without it, read them with " + setting('system=""') + ".")
         )
     template = prompted.origin.prompt_template
     if template != given.origin.prompt_template and _last_questions(prompted) != _last_questions(given):
         warnings.append(
-            f"The prompts are put into the template of start_from, {shortened(str(template))!r}."
+            "The prompts are put into the template of "
+            + setting("start_from")
+            + f", {shortened(str(template))!r}."
             + if_typed(" To train on other prompts, read the rows with a template of their own.")
         )
     return warnings

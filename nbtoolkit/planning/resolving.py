@@ -387,7 +387,9 @@ class _Planner:
             model_flash=self.anatomy.supports_flash,
         )
         if recipe.offload is True and recipe.gradient_checkpointing is False:
-            conflict = " computes each layer again, so gradient_checkpointing must be True or 'auto'."
+            conflict = (
+                " computes each layer again, so " + setting("gradient_checkpointing") + " must be True or 'auto'."
+            )
             raise ToolkitError(setting("offload=True") + conflict)
         targets = self._lora_targets(recipe)
         max_length, length_reason, work = self._workload(recipe)

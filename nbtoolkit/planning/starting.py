@@ -54,7 +54,8 @@ def with_adapter_shape(
             + f" is {asked!r}, but the adapter {start.source} has {value!r:.300}, and training goes on in its shape. "
             + ("Leave " + setting(name) + " out; or export that adapter merged, and train the result as the model.")
         )
-    reasons = {name: "As in the adapter of start_from." for name, value in shape.items() if value not in ((), "lora")}
+    reason = "As in the adapter of " + setting("start_from") + "."
+    reasons: dict[str, str] = {name: reason for name, value in shape.items() if value not in ((), "lora")}
     reasons["start_from"] = f"Its adapter (digest {start.digest[:8]}) is copied into a new run, and stays as it is."
     return recipe.replace(**shape, start_from=start.source), reasons
 

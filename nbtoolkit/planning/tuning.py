@@ -73,12 +73,12 @@ def weak_training_warning(settings: Recipe, width: int, examples: Examples | Non
     if share_of_enough >= 1:
         return None
     if settings.start_from:
-        effect = "will change the adapter of start_from only a little"
+        effect: str = "will change the adapter of " + setting("start_from") + " only a little"
     elif share_of_enough < _FAR_TOO_LITTLE:
         effect = "will very likely teach too little"
     else:
         effect = "may teach too little, unless the task is easy"
-    problem = f"{counted(steps, 'step')} at a learning rate of {rate:g} {effect}. "
+    problem = f"{counted(steps, 'step')} at a learning rate of {rate:g} " + effect + ". "
     return problem + _how_to_train_more(settings, examples, steps, usual_rate)
 
 
@@ -90,12 +90,12 @@ def _how_to_train_more(settings: Recipe, examples: Examples, steps: int, usual_r
     if float(settings.learning_rate) < usual_rate:
         to_auto.append(_rate_to_auto(usual_rate))
     if steps < usual_steps and not settings.max_steps:
-        to_auto.append(f'epochs to "auto" ({usual_epochs:g} here)')
+        to_auto.append(setting("epochs") + f' to "auto" ({usual_epochs:g} here)')
     remedies: list[str] = []
     if to_auto:
         remedies.append("Set " + joined(" and ", to_auto) + ".")
     if steps < usual_steps and settings.max_steps:
-        remedies.append(f"Clear max_steps, or raise it to {usual_steps:,}.")
+        remedies.append("Clear " + setting("max_steps") + f", or raise it to {usual_steps:,}.")
     return joined(" ", remedies) or "Add rows, or lower " + setting("batch_size") + "."
 
 
@@ -114,7 +114,7 @@ def _auto_learning_rate(recipe: Recipe, width: int) -> tuple[float, str]:
 
 def _auto_epochs(recipe: Recipe, examples: Examples | None) -> tuple[float, str]:
     if recipe.max_steps:
-        return 1, "Not used, because max_steps is set."
+        return 1, "Not used, because " + setting("max_steps") + " is set."
     if examples is None:
         return 1, "Assumed, until there is data to measure."
     usual = method_named(recipe.method).usual_length(examples)

@@ -308,7 +308,7 @@ class MoreSettings(ipywidgets.VBox):
         # The fields that the user has asked to see. They stay on show at their defaults too.
         self._chosen: set[str] = set()
         self.clear_buttons: dict[str, ipywidgets.Button] = {}
-        options: list[tuple[str, str | None]] = [("Choose a setting, or a whole group", None)]
+        options = [("Choose a setting, or a whole group", "")]
         for title, labels in MORE_GROUPS.items():
             options.append((title.upper(), title))
             options += [(f"    {label} ({name})", name) for name, label in labels.items()]
@@ -360,7 +360,7 @@ class MoreSettings(ipywidgets.VBox):
         clear.on_click(lambda _: self._clear(name))
         self.clear_buttons[name] = clear
         about = markup.muted(markup.prose(f"`{name}` {FIELDS[name].metadata['help']}"))
-        help_text = ipywidgets.HTML(about, layout={"align_self": "center", "flex": "1 1 200px"})
+        help_text = ipywidgets.HTML(about, layout={"align_self": "center", "flex": "1 1 150px", "margin": "2px 8px"})
         refusal = self._add_box(name, box)
         return ipywidgets.VBox([wrapping_row([box, clear, help_text]), refusal], layout={"margin": PAST_THE_LABELS})
 

@@ -99,7 +99,10 @@ class PlanView(Panel):
 def _verdict_html(plan: Plan) -> markup.Html:
     """Whether the plan fits, its warnings, its time, and the size of the model and of the run."""
     lines = [markup.notice("ok" if plan.fits else "error", for_widgets(plan.verdict))]
-    lines += [markup.notice("warning", for_widgets(warning)) for warning in plan.warnings]
+    # The device picker has this warning already.
+    is_on_cpu_unasked = plan.recipe.device == "auto" and plan.device == "cpu"
+    of_the_picker = hardware.cpu_fallback_warning(plan.machine) if is_on_cpu_unasked else None
+    lines += [markup.notice("warning", for_widgets(warning)) for warning in plan.warnings if warning != of_the_picker]
     if plan.fits:
         lines.append(markup.notice("info", plan.to_dict()["time"]))
     count = plan.blueprint.anatomy.parameters

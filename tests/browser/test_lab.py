@@ -96,6 +96,8 @@ def test_the_panel_has_one_gauge_and_names_its_settings_in_plain_words(notebook)
         text.count("■") == 1 and "`" not in text and "4 bits (QLoRA) · slow on this device" in text.replace("\xa0", " ")
     )
     expect(output.locator("code").first).to_have_text("nbtoolkit doctor")
+    assert text.count("has no code for gfx1032") == 1
+    expect(output.locator("pre").first).to_contain_text("export HSA_OVERRIDE_GFX_VERSION=10.3.0")
     output.get_by_role("button", name="What takes the memory").click()
     notebook.shows("panel", re.compile("Weights.*Logits", re.DOTALL))
 
@@ -103,6 +105,7 @@ def test_the_panel_has_one_gauge_and_names_its_settings_in_plain_words(notebook)
     notebook.shows("panel", re.compile(r"What is trained.*Share of general prompts\s+Clear\s+replay", re.DOTALL))
     notebook.enter("panel", "Share of general prompts", "2")
     notebook.shows("panel", "Share of general prompts is 2, but must be")
+    expect(output.get_by_label("More settings").locator("option:checked")).to_contain_text("Choose a setting")
 
 
 def test_a_cell_run_again_leaves_one_model(notebook):

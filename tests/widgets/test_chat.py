@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 import nbtoolkit as nbt
@@ -98,9 +100,10 @@ def test_the_history_is_sent_only_if_training_had_one(tiny_model):
     assert Chat(nbt.load_run(single), history=True).history.value
 
 
-def test_the_system_prompt_in_force_is_shown_and_can_be_changed(tiny_model):
-    model, _ = pipeline.trained(tiny_model(), max_steps=1, data=pipeline.colours(4, system="Name\na colour."))
+def test_the_system_prompt_in_force_is_shown_and_can_be_changed(model):
+    model.trained = dataclasses.replace(model.trained, system="Name\na colour.")
     chat = short_chat(model)
+    chat.history.value = False
     assert chat.system.value == "Name\na colour."
     as_trained = chat.send("Hello")
     chat.system.value = "Answer in French, and at length."
