@@ -36,7 +36,11 @@ def test_it_shows_the_curve_speed_and_gauge_of_an_sft_trainer(tiny_model, device
         "tokens a second",
     ):
         assert words in dashboard.status.value
-    assert dashboard.gauge.device == device and dashboard.gauge.reading.peak and "paused" in repr(dashboard.gauge)
+    assert (
+        dashboard.gauge.device == device
+        and dashboard.gauge.reading.peak
+        and "when training ended" in repr(dashboard.gauge)
+    )
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_a_resumed_run_has_its_earlier_curve_and_an_interrupted_one_is_stopped(t
         plain_trainer(tiny_model(), callback, Interrupting(), **settings).train()
     first = callback.dashboard
     plain_trainer(tiny_model(), callback, **settings).train(resume_from_checkpoint=True)
-    assert repr(first).startswith("Stopped · step 2 of 4") and "paused" in repr(first.gauge)
+    assert repr(first).startswith("Stopped · step 2 of 4") and "when training ended" in repr(first.gauge)
     assert callback.dashboard.logged_steps == [1, 2, 3, 4] and callback.dashboard.losses[:2] == first.losses
 
 
