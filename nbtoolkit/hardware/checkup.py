@@ -106,7 +106,7 @@ def _verdict(machine: Machine, *, has_unusable_gpu: bool) -> Finding:
     dtype = choose_dtype(machine, device.value, "auto")
     if device.value == "cpu" and has_unusable_gpu:  # Other findings give the cause.
         message = f"Until the GPU is mended, training runs on cpu in {dtype.value}, many times slower."
-        return Finding("warning", message, "nbt.doctor()\n# checks again, after the fixes for the GPU")
+        return Finding("warning", message, "nbt.doctor()\n# checks again, after the fixes for the GPU", restart=None)
     return Finding("ok", f"Training runs on {device.value} in {dtype.value}. {device.reason}")
 
 

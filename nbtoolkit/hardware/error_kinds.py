@@ -47,6 +47,7 @@ ENLARGE_SHM = (
 INSTALL_BITSANDBYTES = 'pip install --force-reinstall --no-deps "bitsandbytes>=0.50"'
 # A new kernel gets its variables and its groups from the Jupyter server, and not from the shell.
 _CHANGES_THE_SERVER = re.compile(r"^(export|unset|sudo usermod) ", re.MULTILINE)
+_ONLY_SETS_A_VARIABLE = re.compile(r"export (\w+=[\w.,:]+)\n# in the shell that starts Jupyter(\n#.*)*")
 _INDENT = "    "
 
 Severity = Literal["ok", "warning", "error"]
@@ -64,14 +65,14 @@ class Finding:
     message: str
     fix: str = ""
     """For pasting: its lines are commands or code, and the explanations among them are comments."""
-    restart: bool = False
-    """Whether the fix takes effect only in a new kernel."""
+    restart: bool | None = False
+    """Whether the fix takes effect only in a new kernel. None where that depends on other findings' fixes."""
 
     def text(self) -> str:
         """The message with the fix below it. Unlike `str(finding)`, it keeps the settings that the fix names."""
         if not self.fix:
             return self.message
-        return Message(self.message, f"\n{_INDENT}", _indented(self.fix), f"\n{self._after_the_fix()}")
+        return Message(self.message, f"\n{_INDENT}", _indented(self.fix), f"\n{self._after_the_fix()}".rstrip())
 
     def html(self) -> markup.Html:
         if not self.fix:
@@ -88,9 +89,12 @@ class Finding:
 
     def _after_the_fix(self) -> str:
         if not self.restart:
-            return "The kernel need not restart."
+            return "" if self.restart is None else "The kernel need not restart."
         if _CHANGES_THE_SERVER.search(self.fix):
-            return "Then stop Jupyter itself and start it again from that shell: a new kernel alone does not see this."
+            advice = "Then stop Jupyter itself, and start it again from that shell."
+            if variable := _ONLY_SETS_A_VARIABLE.fullmatch(self.fix):
+                advice += f" Or, without a shell: restart the kernel, and run %env {variable[1]} before anything else."
+            return advice
         return "Then restart the kernel."
 
 
@@ -190,10 +194,7 @@ def change_recipe(*assignments: str) -> Message:
 
 def set_variable(name: str, value: str) -> str:
     """The fix that sets an environment variable."""
-    return (
-        f"export {name}={shlex.quote(value)}\n"
-        f"# in the shell that starts Jupyter; or, in a new kernel, run this first: %env {name}={value}"
-    )
+    return f"export {name}={shlex.quote(value)}\n# in the shell that starts Jupyter"
 
 
 def unset_variable(name: str) -> str:
@@ -403,7 +404,7 @@ _KINDS = {
         "/dev/shm is too small for the processes to exchange data.", ENLARGE_SHM
     ),
     r"no space left on device|disk quota exceeded|not enough (free )?disk space": _no_restart(
-        "The disk is full.", "hf cache ls\n# lists downloaded models; `hf cache rm` removes one, HF_HOME moves them all"
+        "The disk is full.", "hf cache ls\n# lists downloaded models; hf cache rm removes one, HF_HOME moves them all"
     ),
     r"incompatible version of torchao": needs_restart(
         "An old torchao, such as Colab's, stops peft. Nothing here needs it.", "pip uninstall -y torchao"

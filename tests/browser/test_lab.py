@@ -95,6 +95,7 @@ def test_the_panel_has_one_gauge_and_names_its_settings_in_plain_words(notebook)
     assert (
         text.count("■") == 1 and "`" not in text and "4 bits (QLoRA) · slow on this device" in text.replace("\xa0", " ")
     )
+    assert "without a shell: restart the kernel" in text and not re.search("need not restart|does not see", text)
     expect(output.locator("code").first).to_have_text("nbtoolkit doctor")
     assert text.count("has no code for gfx1032") == 1
     expect(output.locator("pre").first).to_contain_text("export HSA_OVERRIDE_GFX_VERSION=10.3.0")

@@ -195,3 +195,9 @@ def test_the_command_exits_1_on_an_error_and_saves_the_machine(capsys):
 def test_nothing_that_is_many_times_slower_gets_a_green_tick():
     slower = [finding for finding in doctor(Machine.load("rx6600")) if "many times slower" in finding.message]
     assert slower and all(finding.severity == "warning" for finding in slower)
+
+
+def test_the_advice_on_restarting_agrees_with_itself():
+    advice = repr(doctor("rx6600"))
+    assert f"restart the kernel, and run %env {OVERRIDE}=10.3.0 before" in advice
+    assert advice.count("kernel") == 1 and "stop Jupyter itself" in advice
