@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from nbtoolkit.common.names import FOUR_BIT
 from nbtoolkit.common.units import MIB
+from nbtoolkit.methods.replay import ANSWERED_AT_ONCE
 from nbtoolkit.planning.anatomy import Anatomy, AttentionSizes, LayerSizes, LinearSizes, ParameterCounts
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.step.batches import REPEATED_SHARE
@@ -290,10 +291,12 @@ class Estimator:
         return speed_ups.worker_threads * activations, speed_ups.worker_threads * loss
 
     def _generation_bytes(self, settings: MemorySettings, layer_count: int, *, free: float) -> float:
-        """What generating a step's answers takes. Fewer are written at once if they would fill over half of `free`."""
-        whole_row = generated_row_bytes(self.anatomy, self.work.longest_row, settings.matmul_size)
+        """What writing GRPO's answers or the replayed ones takes. At once, they fill at most half of `free`."""
+        replayed = self.work.replayed
+        longest = max((len(row.input_ids) for row in replayed), default=self.work.longest_row)
+        whole_row = generated_row_bytes(self.anatomy, longest, settings.matmul_size)
         row = whole_row * layer_count / len(self.anatomy.layers)
-        rows = min(self.work.generated_rows, MOST_GENERATED_ROWS)
+        rows = min(self.work.generated_rows, MOST_GENERATED_ROWS) or min(len(replayed), ANSWERED_AT_ONCE)
         return min(rows * row, max(row, free / 2))
 
     def _heap_waste(self, short_lived: float, settings: MemorySettings) -> float:

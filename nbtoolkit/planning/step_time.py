@@ -126,7 +126,7 @@ class StepTimer:
             scoring = sum(self._scoring(one) for passes in per_worker for one in passes)
             seconds += self._work.reference_share * scoring
         if self._work.generated_rows:
-            seconds += self._generating(rows)
+            seconds += self.generating_seconds(rows)
         return seconds
 
     def update_seconds(self) -> float:
@@ -175,7 +175,7 @@ class StepTimer:
         )
         return max(self._overlapped(computing, self._operations), self._offloading())
 
-    def _generating(self, rows: Sequence[Row]) -> float:
+    def generating_seconds(self, rows: Sequence[Row]) -> float:
         """Writing the trained tokens of these rows: one pass over the prompts, and then one for each token."""
         anatomy = self._anatomy
         prompts = {row.input_ids[: row.trained.argmax()].tobytes(): int(row.trained.argmax()) for row in rows}

@@ -6,7 +6,7 @@ step_time.py has the arithmetic of a step.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -108,11 +108,8 @@ class RunTimer:
         batch = self.work.replayed[:ANSWERED_AT_ONCE]
         if not batch:
             return 0
-        writing, only_training = (
-            StepTimer(self.settings, self.anatomy, work, self.options, self.speed_ups, rates).seconds(batch)
-            for work in (replace(self.work, generated_rows=len(batch)), self.work)
-        )
-        return (writing - only_training) * len(self.work.replayed) / len(batch)
+        timer = StepTimer(self.settings, self.anatomy, self.work, self.options, self.speed_ups, rates)
+        return timer.generating_seconds(batch) * len(self.work.replayed) / len(batch)
 
     def _seconds(self, rates: Rates, answer_share: float = 1) -> float:
         """Time the sampled steps, and scale that up to the whole run by its tokens."""

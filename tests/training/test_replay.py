@@ -16,6 +16,7 @@ from nbtoolkit.evaluation.forgetting import general_prompts
 from nbtoolkit.events import Progress
 from nbtoolkit.methods.replay import ANSWER_TOKENS, PROMPT_COUNT, prompt_texts, rows_per_epoch
 from nbtoolkit.methods.sft import SftObjective
+from nbtoolkit.planning.memory import generated_row_bytes
 from nbtoolkit.planning.workload import epoch_order
 from nbtoolkit.runs import replayed_answers, training_rows
 from nbtoolkit.training import replaying
@@ -122,6 +123,13 @@ def test_the_plan_counts_the_replayed_rows_and_keeps_the_epochs(tiny_model):
     assert f"23 general prompts, which makes {plan.steps} steps from {without.steps}" in plan.reasons["replay"]
     assert "replay" in repr(plan) and "replay" not in without.reasons
     assert planned(tiny_model(), None, replay=0.5).seconds > planned(tiny_model(), None).seconds
+
+
+def test_the_plan_has_room_to_answer_where_the_steps_need_less(tiny_model):
+    few, many = (planned(tiny_model(), colours(), replay=0.9, batch_size=1, max_steps=steps) for steps in (1, 40))
+    anatomy = many.blueprint.anatomy
+    needed = [plan.memory.activation_bytes + plan.memory.loss_bytes for plan in (few, many)]
+    assert needed[0] < 32 * generated_row_bytes(anatomy, 3 * ANSWER_TOKENS, 2) < needed[1]
 
 
 def stories(form="{}"):
