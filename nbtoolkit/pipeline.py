@@ -167,6 +167,7 @@ def load(plan_or_recipe: Plan | Recipe | str, *, force: bool = False, progress: 
 
     >>> model = nbt.load(nbt.plan(recipe, data))
     """
+    from nbtoolkit.adapters.peft_adapter import merged_prompting
     from nbtoolkit.model import loading
     from nbtoolkit.planning import Plan
 
@@ -174,6 +175,8 @@ def load(plan_or_recipe: Plan | Recipe | str, *, force: bool = False, progress: 
     with listening(progress) as listener:
         link = _compare_with_panel("The plan", planned, listener)
         model = loading.load(planned, listener, force=switch("force", force), cell=kernel.current_cell())
+    if not model.has_adapter:
+        model.trained = merged_prompting(planned.blueprint.source) or model.trained
     if link:
         link.loaded(model)
     return model
@@ -501,6 +504,7 @@ def export(
     check: bool = True,
     check_data: object = None,
     llama_cpp: PathLike | None = None,
+    schema: object = None,
     progress: ProgressOption = "auto",
     **changes: Any,
 ) -> Path:
@@ -513,6 +517,7 @@ def export(
     check: compare the export with the trained model.
     check_data: a Data, or what `load_data` takes. A note says how many of its rows get the trained model's answer.
     llama_cpp: a checkout of llama.cpp. Its converter writes the GGUF of a family that nbtoolkit does not know.
+    schema: a JSON Schema or a pydantic class for the card's request. The default is derived from the trained answers.
     changes: for a run, `base_model` (where a moved base model is now), `revision`, `trust_remote_code` and `device`.
 
     >>> nbt.export(model, "tickets.gguf", precision="q8_0")
@@ -532,6 +537,7 @@ def export(
             check=check,
             check_data=None if check_data is None else _source_for_model(check_data),
             llama_cpp=llama_cpp,
+            schema=schema,
         )
 
 

@@ -25,7 +25,7 @@ from nbtoolkit.adapters.trained_adapter import TrainedAdapter
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import JsonValue, cache_directory, user_path, write_text
 from nbtoolkit.common.messages import in_code, message_of
-from nbtoolkit.data import load_tokenizer
+from nbtoolkit.data import RowKinds, load_tokenizer
 from nbtoolkit.pretrained import hub
 
 if TYPE_CHECKING:
@@ -190,6 +190,20 @@ def write_facts(folder: Path, trained: TrainedAdapter) -> None:
     """Write nbtoolkit.json beside an adapter, so that it is checked against its base and prompted as its run is."""
     facts = {"format": FACTS_FORMAT} | trained.to_record()
     (folder / FACTS).write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
+
+
+def merged_prompting(source: str) -> TrainedAdapter | None:
+    """The labels and the prompt template that a merged export's folder records. Its chat template holds the rest."""
+    try:
+        facts = _read_facts(Path(source) / FACTS)
+        trained = TrainedAdapter.from_record(facts) if facts else None
+    except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ToolkitError(
+            f"Cannot read {Path(source) / FACTS}: {error}. Export the model again, or delete it."
+        ) from None
+    return trained and TrainedAdapter(
+        prompt_template=trained.prompt_template, kinds=RowKinds(labels=trained.kinds.labels)
+    )
 
 
 # Finding an adapter

@@ -118,6 +118,12 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="the test data")
     parser.add_argument("--max-new-tokens", type=int)
     parser.add_argument("--rewards", action="append", metavar="NAME", help="a reward to score with, as in a recipe")
+    parser.add_argument(
+        "--accuracy",
+        type=float,
+        metavar="SHARE",
+        help="say above which confidence answers are this accurate, such as 0.95",
+    )
     parser.add_argument("--against", metavar="RUN", help="a run, adapter or model to compare with")
     parser.add_argument(
         "--no-forgetting", dest="forgetting", action="store_false", help="leave out the general questions"
@@ -128,7 +134,11 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_evaluate(args: argparse.Namespace) -> Outcome:
+    from nbtoolkit.evaluation.thresholds import checked_accuracy
+
     _check_output(args)
+    if args.accuracy is not None:
+        checked_accuracy(args.accuracy)
     file = InputFile(args.data, args)
     model = _model_from(args)
     data = file.test_rows(model.trained.prompt_template, model.plan.method, model.trained.kinds.labels)
@@ -144,7 +154,12 @@ def run_evaluate(args: argparse.Namespace) -> Outcome:
         )
     if args.output:
         evaluation.save(args.output, overwrite=True)
-    return Outcome(args.terminal.shown(evaluation, [evaluation.verdict]), evaluation.to_dict())
+    text = args.terminal.shown(evaluation, [evaluation.verdict])
+    if args.accuracy is None:
+        return Outcome(text, evaluation.to_dict())
+    found = evaluation.threshold(args.accuracy)
+    text += "\n" + args.terminal.worded(evaluation.describe_threshold(args.accuracy))
+    return Outcome(text, evaluation.to_dict() | {"threshold": found and found._asdict()})
 
 
 def add_export_arguments(parser: argparse.ArgumentParser) -> None:
@@ -158,6 +173,7 @@ def add_export_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-check", dest="check", action="store_false", help="do not compare the export with the trained model"
     )
     parser.add_argument("--check-data", metavar="DATA", help="count the rows that get the trained model's answer")
+    parser.add_argument("--schema", metavar="FILE", help="a JSON Schema for the request in the model card")
     parser.add_argument("--llama-cpp", metavar="DIR", help="a checkout whose converter writes other families' GGUF")
     parser.add_argument("--model", dest="base_model", help="where the run's base model is now, if it has moved")
     parser.add_argument("--device", help="where to merge (default: cpu)")
@@ -175,6 +191,7 @@ def run_export(args: argparse.Namespace) -> Outcome:
             check=args.check,
             check_data=check_data,
             llama_cpp=args.llama_cpp,
+            schema=_json_in(args.schema, "--schema", "a JSON Schema"),
             progress=progress,
             **options,
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
@@ -12,6 +13,9 @@ from torch import Tensor
 from nbtoolkit.common.errors import Check, ToolkitError, not_one_of
 from nbtoolkit.common.messages import in_code, setting
 from nbtoolkit.data import ChatFormat, Data, Examples, Row, RowKinds
+from nbtoolkit.data.chat.answers import final_form
+from nbtoolkit.data.chat.row_kinds import is_short
+from nbtoolkit.data.messages import is_answer
 from nbtoolkit.events import Event, Listener
 from nbtoolkit.methods.rewards import Rewards
 from nbtoolkit.recipe import FIELDS, Recipe
@@ -164,8 +168,20 @@ class Method(abc.ABC, Generic[ExamplesT]):
         """Refuse options and rewards that the loss cannot work with. It is called before the run's folder is made."""
 
     def answer_kinds(self, data: Data, parent: TrainedAdapter) -> RowKinds:
-        """What kinds of answer the model will give after training. `parent` is the adapter of `start_from`."""
-        return data.kinds
+        """What kinds of answer the model will give after training. `parent` is the adapter of `start_from`.
+
+        Where most answers are labels of the parent, the rows go on with its task, and the model keeps all of those.
+        """
+        known = set(parent.kinds.labels)
+        if not known:
+            return data.kinds
+        answers = [
+            final_form(message).scored for row in data for message in row.get("messages", ()) if is_answer(message)
+        ]
+        if 2 * sum(answer in known for answer in answers) < len(answers):
+            return data.kinds
+        own = data.kinds.labels or filter(is_short, answers)
+        return dataclasses.replace(data.kinds, labels=tuple(sorted(known.union(own))))
 
     def reasoning_mode(
         self,

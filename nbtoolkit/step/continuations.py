@@ -201,7 +201,8 @@ class StockContinuations:
     def expand(self, nodes: list[Node]) -> Branches:
         parents = self._next_steps(nodes)
         if not parents:
-            self._cache, self._held = copy.deepcopy(self._prompt_cache), self._roots
+            assert self._prompt_cache is not None
+            self._cache, self._held = _copy_of(self._prompt_cache), self._roots
             parents = self._next_steps(nodes)
         assert self._cache is not None
         self._cache.reorder_cache(torch.tensor(list(parents.values()), device=self._stepper.device))
@@ -239,3 +240,13 @@ class StockContinuations:
             raise NoCache
         self._held = nodes
         return self._tree.branches(nodes, output.logits[:, -1])
+
+
+def _copy_of(cache: Cache) -> Cache:
+    """A deep copy. Its tensors are cloned, since `deepcopy` would take the whole storage of one that is a view."""
+    clones: dict[int, Tensor] = {}
+    for layer in cache.layers:
+        for value in vars(layer).values():
+            parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            clones |= {id(part): part.clone() for part in parts if isinstance(part, Tensor)}
+    return copy.deepcopy(cache, clones)

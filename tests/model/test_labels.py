@@ -154,6 +154,16 @@ def test_a_trained_model_knows_its_labels_and_its_template_wherever_it_is_loaded
     assert set(nbt.classify(model, "sky", np.array([1, 2, 2])).probabilities) == {"1", "2"}
 
 
+@pytest.mark.parametrize(
+    ("answers", "labels"),
+    [(["blue", "red", "pink"], {*tiny.COLOURS.values(), "pink"}), (["yes", "no"] * 2, {"yes", "no"})],
+)
+def test_a_later_stage_keeps_the_labels_of_the_same_task(sorter, tiny_model, answers, labels):
+    data = nbt.load_data([tiny.chat(f"Thing {number}?", answer) for number, answer in enumerate(answers)])
+    _, run = trained(tiny_model(), data=data, start_from=sorter[1].directory, max_steps=1, verify=False)
+    assert nbt.classify(nbt.load_run(run), "sky").probabilities.keys() == labels
+
+
 def test_an_empty_cell_gets_no_label_and_no_answer(sorter):
     table = pd.DataFrame({"thing": ["sky", None, " ", "coal"], "id": [1, 2, 3, 4]}, index=[7, 7, 0, 3])
     for prompts in (table, table["thing"]):
