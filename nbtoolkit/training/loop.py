@@ -63,7 +63,7 @@ class TrainingLoop:
     on_step: Callable[[Step, float], None]
     """Receives each finished step, and the norm of its gradient."""
     best_adapter: dict[str, torch.Tensor] = field(default_factory=dict)
-    """With early stopping, the weights that had the lowest evaluation loss."""
+    """With early stopping, the weights that had the lowest held-out loss."""
 
     def __post_init__(self) -> None:
         self._has_dropout = draws_random_numbers(self.stepper.module.config, self.plan.lora_dropout)
@@ -212,7 +212,7 @@ class TrainingLoop:
             self._failed_reward = error
             return step
         if not math.isfinite(loss):
-            raise self._diverged(f"evaluation loss after step {step.step}")
+            raise self._diverged(f"held-out loss after step {step.step}")
         eval_metrics = {f"eval_{name}": value for name, value in metrics.items()}
         return replace(step, eval_loss=loss, metrics=step.metrics | eval_metrics)
 
