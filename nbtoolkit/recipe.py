@@ -156,7 +156,7 @@ _auto_positive = or_blank("auto", number("a number above 0, or 'auto'", lambda v
 _share = number("at least 0 and below 1", lambda value: 0 <= value < 1)
 _auto_share = or_blank("auto", number("a share of at least 0 and below 1, or 'auto'", lambda value: 0 <= value < 1))
 _warmup = number(
-    "a share below 1, or a whole number of steps", lambda value: value >= 0 and (value < 1 or not value % 1)
+    "a share below 1, a whole number of steps, or 'auto'", lambda value: value >= 0 and (value < 1 or not value % 1)
 )
 _rewards = _texts(
     "a list out of 'exact_match', 'valid_json', 'pattern:REGEX' and 'module:function'. "
@@ -174,6 +174,7 @@ def _field(default: Any, check: Check, help: str, *, label: str | None = None, f
 
     With a `label`, the control panel has a box for it. `fingerprint` says that another value makes another run:
     "always" is for the fields of run format 1, and a later field takes "unless default", so that older runs continue.
+    "unless 0" is for a later field whose default was 0 before it became "auto".
     """
     metadata = {"check": check, "help": help, "label": label, "fingerprint": fingerprint}
     return dataclasses.field(default=default, metadata=metadata)
@@ -221,7 +222,12 @@ class Recipe:
     learning_rate: float | Auto = _field(
         2e-4, _auto_positive, "at its peak; auto goes by the model's width", label="Learning rate", fingerprint="always"
     )
-    warmup: float = _later_field(0, _warmup, "the rate rises for so many steps, or below 1 for this share of them")
+    warmup: float | Auto = _field(
+        "auto",
+        or_blank("auto", _warmup),
+        "the rate rises for so many steps, or below 1 for this share of them; auto is 0 unless the rate is auto too",
+        fingerprint="unless 0",
+    )
     schedule: str = _later_field("linear", one_of("linear", "cosine", "constant"), "linear, cosine or constant")
     weight_decay: float = _later_field(0, not_negative, "AdamW's, on the adapter's two matrices")
     max_grad_norm: float = _later_field(1, not_negative, "where the gradient's norm is clipped; 0 does not clip")
@@ -342,13 +348,19 @@ def fingerprinted(recipe: Recipe) -> dict[str, Any]:
     values = {}
     for name, field in FIELDS.items():
         rule, value = field.metadata["fingerprint"], getattr(recipe, name)
-        if rule == "always" or (rule == "unless default" and value != field.default):
+        if rule == "always" or (rule and value != unrecorded_value(name)):
             if type(value) is int:
                 value = float(value)
             elif type(value) is tuple:
                 value = list(value)
             values[name] = value
     return values
+
+
+def unrecorded_value(name: str) -> object:
+    """The value of a field in a run whose record does not name it."""
+    field = FIELDS[name]
+    return 0 if field.metadata["fingerprint"] == "unless 0" else field.default
 
 
 def as_recipe(recipe: object) -> Recipe:

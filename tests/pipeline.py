@@ -14,6 +14,11 @@ def colours(count=24, **options):
     return nbt.load_data(tiny.colour_rows(count), progress=None, **options)
 
 
+def numbered(count, labels):
+    """Rows whose answers are so many labels."""
+    return nbt.load_data([tiny.chat(f"{n}?", f"label_{n % labels}") for n in range(count)], progress=None)
+
+
 def loaded(folder, **fields):
     fields = {"device": "cpu", "dtype": "fp32", "learning_rate": 5e-3, "max_length": 256} | fields
     return nbt.quantize(nbt.load(nbt.Recipe(folder, **fields), progress=None), progress=None)

@@ -23,6 +23,8 @@ from nbtoolkit.step.options import StepOptions
 
 # The Recipe fields that say how the weights are stored.
 _STORAGE_FIELDS = ("quantization", "offload")
+# A run of an earlier release keeps its own values for these, where they are "auto".
+_SCHEDULE_FIELDS = ("epochs", "warmup")
 
 
 def replan_for_data(model: Model, data: Data | None, progress: Listener, **changes: object) -> Plan:
@@ -40,7 +42,7 @@ def replan_for_data(model: Model, data: Data | None, progress: Listener, **chang
 
 def replan_as_loaded(model: Model, options: StepOptions | None = None, **changes: object) -> Plan:
     """A plan in which only the micro-batch size and checkpointing may give way. `options` replace the fast step's."""
-    return _replan(model, model.plan.blueprint.data, _STORAGE_FIELDS, changes, options=options)
+    return _replan(model, model.plan.blueprint.data, _STORAGE_FIELDS + _SCHEDULE_FIELDS, changes, options=options)
 
 
 def verify_and_replan(model: Model, progress: Listener) -> str:
@@ -102,7 +104,8 @@ def _replan(
     recipe = old.recipe.replace(**(located | fixed | changes))
     occupancy = loaded_models.occupancy(machine, including=model)
     new = make_plan(recipe, data, machine, occupancy, loaded=loaded, progress=progress)
-    old_reasons = {name: old.reasons[name] for name in (*fixed, "attention") if name not in changes}
+    kept = {*fixed, "attention"} - changes.keys()
+    old_reasons = {name: reason for name, reason in old.reasons.items() if name in kept}
     return dataclasses.replace(
         new,
         recipe=old.recipe.replace(**changes),

@@ -369,7 +369,7 @@ class _Planner:
 
     def _before_fitting(self, recipe: Recipe) -> _BeforeFitting:
         machine = self.machine
-        recipe, reasons = tuning.resolve_rate_and_epochs(recipe, self.anatomy.hidden, self.examples)
+        recipe, reasons = tuning.resolve_auto(recipe, self.anatomy.hidden, self.examples)
         setup = PipelineSetup(
             recipe.device, recipe.dtype, recipe.quantization, machine, model_type=type_of(self.config)
         )

@@ -1,19 +1,24 @@
-"""The learning rate and the epochs that "auto" stands for, and warnings about values that are far from those.
+"""The learning rate, the epochs and the warm-up that "auto" stands for, and warnings about values far from those.
 
-Both enter a run's fingerprint, so they depend on the model and the data alone, and never on the machine.
+All enter a run's fingerprint, so they depend on the model and the data alone, and never on the machine.
 docs/tuning.md states the rules, and docs/performance.md has the measurements behind them.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from nbtoolkit.common.messages import joined, setting
-from nbtoolkit.data import Examples
+from nbtoolkit.data import Examples, Tokenized
 from nbtoolkit.data.records import counted
 from nbtoolkit.methods import method_named
+from nbtoolkit.methods.base import UsualLength
 from nbtoolkit.planning.workload import total_steps
 from nbtoolkit.recipe import Recipe
+
+AUTO_RULES = 2
+"""The version of these rules, which a run records. Version 1 had no warm-up, and no rule for many labels."""
 
 # SFT's rate at this hidden size and this alpha. It falls with the square root of each.
 _BASE_RATE = 1.5e-3
@@ -22,11 +27,17 @@ _BASE_ALPHA = 32
 _HIGHEST_RATE = 3e-3
 # Large data repeats each kind of answer by itself, so `least_epochs` gives way at this many steps.
 _PLENTY_OF_STEPS = 1500
+# More labels than this take longer to tell apart. They get these epochs, and twice the steps count as plenty.
+_FEW_LABELS = 20
+_EPOCHS_FOR_MANY_LABELS = 5
+# The warm-up of a run on labels, as a share of its steps, and the fewest steps with which it was measured.
+_WARMUP = 0.1
+_STEPS_FOR_WARMUP = 100
 # An easy task is learned with a fraction of the usual training, so only below this share is the warning sure.
 _FAR_TOO_LITTLE = 0.1
 
 
-def resolve_rate_and_epochs(recipe: Recipe, width: int, examples: Examples | None) -> tuple[Recipe, dict[str, str]]:
+def resolve_auto(recipe: Recipe, width: int, examples: Examples | None) -> tuple[Recipe, dict[str, str]]:
     """The recipe with numbers in place of "auto", and the reason for each. `width` is the model's hidden size."""
     values: dict[str, float] = {}
     reasons: dict[str, str] = {}
@@ -34,7 +45,20 @@ def resolve_rate_and_epochs(recipe: Recipe, width: int, examples: Examples | Non
         values["learning_rate"], reasons["learning_rate"] = _auto_learning_rate(recipe, width)
     if recipe.epochs == "auto":
         values["epochs"], reasons["epochs"] = _auto_epochs(recipe, examples)
+    if recipe.warmup == "auto":
+        values["warmup"], reasons["warmup"] = _auto_warmup(recipe, values.get("epochs", recipe.epochs), examples)
     return recipe.replace(**values), reasons
+
+
+def values_by_first_rules(recipe: Recipe, examples: Examples) -> dict[str, float]:
+    """What version 1 of the rules gave for this recipe's "auto" epochs and warm-up."""
+    values: dict[str, float] = {}
+    if recipe.epochs == "auto" and not recipe.max_steps:
+        usual = method_named(recipe.method).usual_length(examples)
+        values["epochs"], _ = _epochs_for(usual, math.ceil(len(examples) / recipe.batch_size), _PLENTY_OF_STEPS)
+    if recipe.warmup == "auto":
+        values["warmup"] = 0
+    return values
 
 
 def usual_learning_rate(method: str, lora_alpha: float, width: int | None) -> float:
@@ -119,7 +143,16 @@ def _auto_epochs(recipe: Recipe, examples: Examples | None) -> tuple[float, str]
         return 1, "Assumed, until there is data to measure."
     usual = method_named(recipe.method).usual_length(examples)
     steps_per_epoch = math.ceil(len(examples) / recipe.batch_size)
-    least = min(usual.least_epochs, math.ceil(_PLENTY_OF_STEPS / steps_per_epoch))
+    labels = _label_count(examples)
+    if labels <= _FEW_LABELS or usual.most_epochs < _EPOCHS_FOR_MANY_LABELS:  # Labels after reasoning are long answers.
+        return _epochs_for(usual, steps_per_epoch, _PLENTY_OF_STEPS)
+    longer = replace(usual, least_epochs=_EPOCHS_FOR_MANY_LABELS)
+    epochs, reason = _epochs_for(longer, steps_per_epoch, 2 * _PLENTY_OF_STEPS)
+    return epochs, reason + f" With {labels:,} labels to tell apart, they get more epochs than with a few."
+
+
+def _epochs_for(usual: UsualLength, steps_per_epoch: int, plenty_of_steps: int) -> tuple[float, str]:
+    least = min(usual.least_epochs, math.ceil(plenty_of_steps / steps_per_epoch))
     epochs = min(max(round(usual.steps / steps_per_epoch), least), usual.most_epochs)
 
     reason = f"{usual.who_needs} about {usual.steps} steps, in {least} to {usual.most_epochs} epochs. "
@@ -127,3 +160,17 @@ def _auto_epochs(recipe: Recipe, examples: Examples | None) -> tuple[float, str]
     if usual.answer_tokens is None:
         return epochs, reason + f"An epoch is {epoch}."
     return epochs, reason + f"These have {usual.answer_tokens:,.0f} tokens on average, and an epoch is {epoch}."
+
+
+def _auto_warmup(recipe: Recipe, epochs: float | str, examples: Examples | None) -> tuple[float, str]:
+    if recipe.learning_rate != "auto":
+        return 0, "None, unless " + setting("learning_rate") + ' is "auto".'
+    if examples is None:
+        return 0, "Assumed, until there is data to measure."
+    if not _label_count(examples) or total_steps(recipe.replace(epochs=epochs), len(examples)) < _STEPS_FOR_WARMUP:
+        return 0, f"None: it is for runs of {_STEPS_FOR_WARMUP} steps or more whose answers are labels."
+    return _WARMUP, f"The rate rises over the first {_WARMUP:.0%} of the steps, which makes labels more accurate."
+
+
+def _label_count(examples: Examples) -> int:
+    return examples.label_count if isinstance(examples, Tokenized) else 0

@@ -182,9 +182,8 @@ def assumed_rows(settings: Recipe) -> int:
 
 def warmup_steps(settings: Recipe, steps: int) -> int:
     """The steps of the warmup. `settings.warmup` is a number of steps, or below 1 a share of all `steps`."""
-    if settings.warmup >= 1:
-        return int(settings.warmup)
-    return math.ceil(round(settings.warmup * steps, 9))
+    warmup = float(settings.warmup)
+    return int(warmup) if warmup >= 1 else math.ceil(round(warmup * steps, 9))
 
 
 def turn_groups(examples: Examples) -> np.ndarray | None:

@@ -123,6 +123,8 @@ class RunRecord:
     """The hidden size, by which the usual learning rate goes."""
     supplies_prompts: bool = False
     """Whether rows get the system prompt and template of `start_from`. A run that began in format 1 or 2 gives none."""
+    auto_rules: int = 1
+    """The version of the rules for "auto" under which the run began. See planning/tuning.py."""
 
     @property
     def quantize_experts(self) -> bool:
@@ -166,6 +168,7 @@ class RunRecord:
             names = [field.name for field in dataclasses.fields(cls)]
             record = cls(**{name: fields[name] for name in names if name in fields})
             record._check()
+            record.settings.setdefault("warmup", 0)  # Run format 1 had none, and the Recipe's default is "auto".
             return record
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             way_out = in_code("make the run's train call again", otherwise="train it again")

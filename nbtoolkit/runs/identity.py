@@ -21,9 +21,10 @@ from nbtoolkit.events import Listener, Note, ignore
 from nbtoolkit.methods.replay import rows_per_epoch
 from nbtoolkit.methods.rewards import Rewards, is_built_in
 from nbtoolkit.planning import Plan
+from nbtoolkit.planning.tuning import AUTO_RULES
 from nbtoolkit.planning.workload import total_steps
 from nbtoolkit.pretrained import hub
-from nbtoolkit.recipe import FIELDS, LABELS, fingerprinted
+from nbtoolkit.recipe import FIELDS, LABELS, fingerprinted, unrecorded_value
 from nbtoolkit.runs import checkpoints, folder
 from nbtoolkit.runs.folder import DamagedRecord, RunRecord
 from nbtoolkit.runs.reward_code import bytecode_digest
@@ -53,6 +54,7 @@ def new_record(
         built_in_rewards=rewards.given if rewards and all(map(is_built_in, rewards.given)) else [],
         reward_code=bytecode_digest(rewards.functions) if rewards else None,
         joins_turns=True,  # A new run shuffles a conversation's examples as one.
+        auto_rules=AUTO_RULES,
     )
     record.describe(plan)
     return record
@@ -247,7 +249,7 @@ def _differences(old: RunRecord, new: RunRecord) -> str:
 
 def _in_words(record: RunRecord, name: str) -> str:
     """One part of a run's identity, in words that a user knows."""
-    default = FIELDS[name].default if name in FIELDS else None
+    default = unrecorded_value(name) if name in FIELDS else None
     value = record.identity.get(name, default)
     if name == "model":
         return f"{record.model} with digest {str(value)[:6]}"

@@ -2,7 +2,7 @@ import pytest
 
 import nbtoolkit as nbt
 from tests import tiny
-from tests.pipeline import colours
+from tests.pipeline import colours, numbered
 from tests.planning.shapes import mistral_7b
 
 AUTO = {"learning_rate": "auto", "epochs": "auto"}
@@ -48,6 +48,26 @@ def test_more_rows_and_longer_answers_take_fewer_epochs(plan):
     essays = nbt.load_data([tiny.chat(f"Why {n}?", "Because grass is green. " * 20) for n in range(160)], progress=None)
     assert few > some > many == 3 and plan(essays, **AUTO).epochs < some
     assert plan(colours(2000), batch_size=1, **AUTO).epochs == 1
+
+
+def test_many_labels_take_more_epochs_but_never_over_twice_as_many(plan):
+    assert [plan(numbered(400, labels), **AUTO).epochs for labels in (20, 21)] == [3, 5]
+    assert "21 labels" in plan(numbered(400, 21), **AUTO).reasons["epochs"]
+    for rows in (760, 1500, 3000):  # With one row in a step, these are the steps of an epoch.
+        few, many = (plan(numbered(rows, labels), batch_size=1, **AUTO).epochs for labels in (20, 21))
+        assert few <= many <= 2 * few
+    assert (few, many) == (1, 1)
+
+
+def test_an_automatic_rate_warms_up_on_labels_in_a_long_run(plan):
+    rows = colours(400)
+    warm = plan(rows, **AUTO)
+    assert warm.warmup == 0.1 and "first 10%" in warm.reasons["warmup"]
+    assert [plan(rows, warmup=given, **AUTO).warmup for given in (0, 7)] == [0, 7]
+    assert [plan(rows, max_steps=steps, **AUTO).warmup for steps in (99, 100)] == [0, 0.1]
+    essays = nbt.load_data([tiny.chat(f"Why {n}?", "Because grass is green. " * 5) for n in range(9)], progress=None)
+    for cold in (plan(rows, epochs="auto"), plan(essays, max_steps=100, **AUTO), plan(max_steps=100, **AUTO)):
+        assert cold.warmup == 0
 
 
 def test_a_weak_plan_says_what_to_set(plan):

@@ -112,9 +112,10 @@ def tokenize(
         inputs_for: Gives each `Row` its `inputs`. It is asked whenever an example is read.
     """
     _check_max_length(max_length, context)
-    corpus = _cached_corpus(data, tokenizer, kinds or data.kinds, progress)
+    kinds = kinds or data.kinds
+    corpus = _cached_corpus(data, tokenizer, kinds, progress)
     limit, reason = _resolve_max_length(max_length, context, longest=int(corpus.lengths.max(initial=2)))
-    tokenized = Tokenized(data, corpus, limit, reason, inputs_for)
+    tokenized = Tokenized(data, corpus, limit, reason, len(kinds.labels), inputs_for)
     if not len(tokenized):
         raise _nothing_to_train_on(data, tokenized.report, is_at_context=limit == context)
     return tokenized
@@ -129,16 +130,24 @@ class Tokenized:
         source_rows: For each example, the index of its row in the data.
         sequences: For each example, the index of its sequence in `uncut_lengths`.
         uncut_lengths: The tokens of each sequence before `max_length` cut it.
+        label_count: How many labels the training rows have. It is 0 if their answers are not labels.
         report: What was cut or left out.
     """
 
     def __init__(
-        self, data: Data, corpus: Corpus, max_length: int, max_length_reason: str, inputs_for: InputsFor | None = None
+        self,
+        data: Data,
+        corpus: Corpus,
+        max_length: int,
+        max_length_reason: str,
+        label_count: int,
+        inputs_for: InputsFor | None = None,
     ) -> None:
         self._corpus = corpus
         self._inputs_for = inputs_for
         self.max_length = max_length
         self.max_length_reason = max_length_reason
+        self.label_count = label_count
         self.uncut_lengths = corpus.lengths
 
         windows = _cut_to_windows(corpus, max_length)
