@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import hashlib
+import contextlib
+import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path, PureWindowsPath
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ipywidgets
@@ -15,15 +13,17 @@ import traitlets
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, one_of, refused
-from nbtoolkit.common.files import PathLike, staged, user_path
-from nbtoolkit.common.units import format_bytes
+from nbtoolkit.common.files import PathLike, user_path
 from nbtoolkit.data import Data, load_data
 from nbtoolkit.data.columns import UnclearColumns, listed, normalize_name
-from nbtoolkit.data.readers.sources import READERS
+from nbtoolkit.data.layouts.fields import LayoutOptions
+from nbtoolkit.data.readers.sources import open_source
+from nbtoolkit.data.records import Fields, Reading, as_text, shortened
 from nbtoolkit.events import Event, Progress
 from nbtoolkit.methods import method_named
-from nbtoolkit.widgets.base import PAST_THE_LABELS, Panel, labelled, set_line, set_notice, wrapping_row
+from nbtoolkit.widgets.base import PAST_THE_LABELS, Panel, labelled, set_notice, wrapping_row
 from nbtoolkit.widgets.picks import Picks, PicksFile
+from nbtoolkit.widgets.uploader import Uploader
 from nbtoolkit.widgets.wording import CONTROL_LABELS, for_widgets
 
 LoadArguments = dict[str, Any]
@@ -41,13 +41,14 @@ _LABELS = {
     "parse_chat": CONTROL_LABELS["parse_chat"],
 }
 # The dropdowns' entries besides the columns, as (text, value).
-_DETECT = ("Detect", None)
+_DETECT = ("Find the column by its name", None)
 _NO_PROMPT = ("None: the answer is plain text", "")
 _NO_ANSWER = ("None: prompts alone, for GRPO", "")
 
-_UPLOAD_FOLDER = "uploads"
-_USUAL_UPLOAD_LIMIT = 10 * 2**20  # Tornado's websocket_max_message_size, which a server may set otherwise.
-_UPLOAD_WORKAROUND = "Drag it into Jupyter's file browser instead, and type its name above."
+ENCODING_HINT = "Found automatically. If letters look wrong, type one, such as cp1250"
+
+_RECORDS_SHOWN = 3
+_COLUMNS_SHOWN = 30
 
 
 class DataPicker(Panel):
@@ -98,6 +99,8 @@ class DataPicker(Panel):
         super().__init__()
         self.on_read: Callable[[], None] = lambda: None
         """Called after each reading, also one that fails or gives the same rows."""
+        self.needs_columns = False
+        """Whether the file is fine, and only waits for the user to choose the prompt and the answer."""
         self._needs_answers = True
         self._columns: list[str] = []
         # While the picker itself writes to its controls, their changes are not the user's edits.
@@ -166,17 +169,22 @@ class DataPicker(Panel):
     def summary(self) -> str:
         return "DataPicker: no data chosen" if self.value is None else repr(self.value)
 
+    def report(self, message: str) -> None:
+        super().report(message)
+        if message and self.needs_columns:
+            set_notice(self.problem, "info", self.error)
+
     # The controls
 
     def _make_controls(self) -> None:
-        self.path = _text_box("path", "A file, a folder or a Hub data set, then Enter")
+        self.path = _text_box("path", "Type a path or a Hub data set's name, and press Enter")
         self._uploader = Uploader(self._on_upload, self.guarded)
-        self.reload = ipywidgets.Button(description="Read again")
+        self.reload = ipywidgets.Button(description="Read the file again")
         self.prompt = labelled(ipywidgets.Dropdown, _LABELS["prompt"], options=[_DETECT])
         self.response = labelled(ipywidgets.Dropdown, _LABELS["response"], options=[_DETECT])
         self.system = _text_box("system", "Optional: text, or a column's name")
-        self.ignore = _text_box("ignore", "Optional: fields to set aside, with commas between")
-        self.encoding = _text_box("encoding", "Guessed; or cp1250")
+        self.ignore = _text_box("ignore", "Optional: columns to leave out, with commas between")
+        self.encoding = _text_box("encoding", ENCODING_HINT)
         self.skip = labelled(ipywidgets.Checkbox, _LABELS["skip"])
         self.parse_chat = labelled(ipywidgets.Checkbox, _LABELS["parse_chat"])
         self.rows = ipywidgets.HTML()
@@ -188,8 +196,10 @@ class DataPicker(Panel):
             self._observe_edits(control, self._remember_and_read)
         self.picks.reset.on_click(self.guarded(self._reset))
         self.reload.on_click(self.guarded(lambda button: self._remember_and_read()))
-        buttons = wrapping_row([self._uploader, self.reload], margin=PAST_THE_LABELS)
-        self.show(self.picks, self.path, buttons, self._uploader.line, *options, self.rows)
+        self.buttons = wrapping_row([self._uploader, self.reload], margin=PAST_THE_LABELS)
+        source = (self.picks, self.path, self.buttons, self._uploader.line)
+        # The rows stand right under the columns that are chosen from them.
+        self.children = (*source, *options[:3], self.problem, self.rows, *options[3:])
 
     def _observe_edits(self, control: ipywidgets.Widget, handler: Callable[[], None]) -> None:
         def on_change(change: object) -> None:
@@ -280,21 +290,28 @@ class DataPicker(Panel):
     def _read(self) -> None:
         """Load the data into `value`, and show its first rows. After an error, `value` is None."""
         self._uploader.clear()
+        self.needs_columns = False
         usable_data = None
+        rows_html = ""
         try:
             if self.source:
                 data = self._load_data()
                 self._columns = list(data.origin.columns)
                 self._require_different_columns()
                 usable_data = data
+                rows_html = data.to_html(for_widgets)
         except UnclearColumns as error:
             self._columns = error.columns
+            self.needs_columns = True
             raise ToolkitError(
                 f"Choose the prompt and the answer above. The columns are {listed(error.columns)}."
             ) from None
         finally:
             self._fill_dropdowns(self.prompt.value, self.response.value)
-            self.rows.value = "" if usable_data is None else _data_html(usable_data)
+            if not rows_html and self._columns:
+                records = first_records(self.source, self.arguments.get("encoding"))
+                rows_html = records_html(records, f"The first rows of {os.path.basename(self.source)}")
+            self.rows.value = rows_html
             self.value = usable_data
             self.on_read()
 
@@ -320,104 +337,35 @@ class DataPicker(Panel):
             )
 
 
-class Uploader(ipywidgets.HBox):
-    """An upload button that survives a file which is too large for the Jupyter server.
-
-    The server answers such a file by dropping the connection. The kernel hears nothing, and the button waits for ever
-    for its reply. So a link in the browser copies the file's name and size to a second widget, `line`, whose small
-    message goes first. The kernel then says what is on its way, and puts a fresh button in place of the one that may
-    be stuck. Show `line` under the button.
-
-    `receive` gets the path of each file that has arrived. `guarded` is that of the panel which shows the errors.
-    """
-
-    def __init__(self, receive: Callable[[str], None], guarded: Callable[..., Callable[..., None]]) -> None:
-        super().__init__(layout={"flex": "none"})
-        self._receive = receive
-        self._on_file = guarded(self._save_files)
-        self.line = _UploadLine(layout={"display": "none"})
-        self.line.observe(self._on_announcement, "files")
-        self._previous_button: ipywidgets.FileUpload | None = None
-        self._add_button()
-
-    @property
-    def button(self) -> ipywidgets.FileUpload:
-        return self.children[0]
-
-    def clear(self) -> None:
-        """Remove the message about the latest upload."""
-        set_line(self.line, "")
-
-    def close(self) -> None:
-        self._close_link_and_previous_button()
-        super().close()
-
-    def _add_button(self) -> None:
-        button = ipywidgets.FileUpload(accept=",".join([*READERS, ".gz"]), multiple=False)
-        button.observe(self._on_file, "value")
-        # ipywidgets 7 has the name and the size in `metadata`, and 8 in `value`.
-        trait = "metadata" if button.has_trait("metadata") else "value"
-        self._link = ipywidgets.jsdlink((button, trait), (self.line, "files"))
-        self.children = (button,)
-
-    def _close_link_and_previous_button(self) -> None:
-        self._link.close()
-        if self._previous_button is not None:
-            self._previous_button.close()
-
-    def _on_announcement(self, change: traitlets.Bunch) -> None:
-        if not change.new:
-            return
-        file = change.new[0]
-        self._say_what_is_coming(file["name"], file["size"])
-        self._close_link_and_previous_button()
-        self._previous_button = self.button  # It stays open, because its file may still come.
-        self.line.files = ()
-        self._add_button()
-
-    def _say_what_is_coming(self, name: str, size: int) -> None:
-        if size > _USUAL_UPLOAD_LIMIT:
-            severity = "error"
-            message = (
-                f"{name} is too large to upload: it has {format_bytes(size)}, and Jupyter takes uploads of up to "
-                f"{format_bytes(_USUAL_UPLOAD_LIMIT)} unless its server is set otherwise."
-            )
-        else:
-            severity = "warning"
-            message = (
-                f"Uploading {name} ({format_bytes(size)}). "
-                "If this line stays, the file is too large for this Jupyter server."
-            )
-        set_notice(self.line, severity, f"{message} {_UPLOAD_WORKAROUND}")
-
-    def _save_files(self, change: traitlets.Bunch) -> None:
-        for name, content in _uploaded_files(change.new):
-            self.clear()
-            # The folder is named by the content, so that an upload never replaces an earlier one.
-            folder = hashlib.sha256(content).hexdigest()[:8]
-            file_name = PureWindowsPath(name).name.lstrip(".") or "data"
-            path = Path(_UPLOAD_FOLDER, folder, file_name)
-            with staged(path) as scratch:
-                scratch.write_bytes(content)
-            self._receive(str(path))
-
-
-class _UploadLine(ipywidgets.HTML):
-    """The line under an upload button. The browser sets `files` as soon as a file is chosen."""
-
-    files = traitlets.Any(()).tag(sync=True)  # Sent as JSON, which leaves their content out.
-
-
 def typed_path(entry: str) -> str:
     """The path in a text box, without spaces or quotes around it. "Copy as path" on Windows adds quotes."""
     return entry.strip().strip("\"'")
 
 
-def _uploaded_files(value: dict[str, traitlets.Bunch] | Sequence[traitlets.Bunch]) -> list[tuple[str, bytes]]:
-    """The name and content of each file in a FileUpload's value. That is a dict in ipywidgets 7, and a tuple in 8."""
-    if isinstance(value, dict):
-        return [(name, bytes(file["content"])) for name, file in value.items()]
-    return [(file["name"], bytes(file["content"])) for file in value]
+def first_records(source: str, encoding: str | None = None) -> list[Fields]:
+    """The first records of a file as they stand there. One that cannot be read has none, and loading it says why."""
+    with contextlib.suppress(ToolkitError, LookupError):
+        _, parts = open_source(source, Reading(LayoutOptions().is_header, encoding))
+        values = (record.value for _, part in parts for record in part)
+        return list(itertools.islice((value for value in values if isinstance(value, Mapping)), _RECORDS_SHOWN))
+    return []
+
+
+def records_html(records: list[Fields], title: str) -> str:
+    """A table of records, to choose columns from. Empty if they have no columns."""
+    columns = list(dict.fromkeys(itertools.chain.from_iterable(records)))[:_COLUMNS_SHOWN]
+    if not columns:
+        return ""
+    rows = [[_cell_text(record.get(column)) for column in columns] for record in records]
+    header = [shortened(str(column)) for column in columns]
+    return markup.card(title, markup.table(rows, header))
+
+
+def _cell_text(value: object) -> str:
+    try:
+        return shortened(" ".join(as_text(value).split()), width=80)
+    except (ToolkitError, ValueError, TypeError, RecursionError):
+        return "(not text)"
 
 
 def _text_box(name: str, placeholder: str) -> ipywidgets.Text:
@@ -426,11 +374,3 @@ def _text_box(name: str, placeholder: str) -> ipywidgets.Text:
 
 def _split_names(entry: str) -> list[str]:
     return [name.strip() for name in entry.split(",") if name.strip()]
-
-
-def _data_html(data: Data) -> str:
-    """The data's own HTML, with warnings that name the picker's controls."""
-    warnings = tuple(map(for_widgets, data.origin.warnings()))
-    shown = copy.copy(data)
-    shown.origin = dataclasses.replace(data.origin, notes=warnings, skipped=())
-    return shown._repr_html_()

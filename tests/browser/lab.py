@@ -103,7 +103,7 @@ def _opened(browser, address, path, cells, viewport):
 
 
 @contextlib.contextmanager
-def open_notebook(folder: Path, cells: dict[str, str], *, width=1000, height=1400):
+def open_notebook(folder: Path, cells: dict[str, str], *, width=1000, height=1400, base_url="/"):
     private = folder / ".jupyter"
     settings = {
         "notebook-extension/tracker": {"windowingMode": "none"},
@@ -119,6 +119,7 @@ def open_notebook(folder: Path, cells: dict[str, str], *, width=1000, height=140
     )
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--ip=127.0.0.1", "--port=0", "--allow-root"]
     command += ["--expose-app-in-browser", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
+    command += [f"--ServerApp.base_url={base_url}"]
     with (
         (private / "log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log) as server,

@@ -133,4 +133,8 @@ def test_list_runs_shows_a_table_and_curves_and_survives_a_broken_folder(tiny_mo
     listed = nbt.list_runs("runs")
     assert [run.losses for run in listed] == [run.losses for run in runs] and len(listed.problems) == 1
     assert runs[1].directory.name in repr(listed)
-    assert "run 1: " in listed._repr_html_() and "<script>" not in listed._repr_html_()
+    runs[1].rename(" <i>rank\n4 ")
+    assert "&lt;i&gt;rank 4: " in listed._repr_html_() and "<i>rank 4" in repr(listed)
+    assert "<script>" not in listed._repr_html_() and "<i>" not in listed._repr_html_()
+    runs[1].rename("")
+    assert repr(listed).count("SFT on ") == 2

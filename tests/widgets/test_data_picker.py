@@ -3,7 +3,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from nbtoolkit.data import load_data
-from nbtoolkit.widgets.data_picker import DataPicker, _uploaded_files
+from nbtoolkit.widgets.data_picker import DataPicker
+from nbtoolkit.widgets.uploader import _uploaded_files
 from tests.data.forms import write
 from tests.tiny import chat
 
@@ -22,6 +23,7 @@ def test_the_picker_maps_unclear_columns_with_its_dropdowns():
     assert picker.value is None and not picker.problem.value
     picker.path.value = write("d.csv", "id,<b>en</b>,fr\n1,cat,chat\n")
     assert picker.value is None and "&lt;b&gt;en" in picker.problem.value
+    assert "✕" not in picker.problem.value and ">chat<" in picker.rows.value and "<b>" not in picker.rows.value
     picker.prompt.value, picker.response.value = "<b>en</b>", "fr"
     assert list(picker.value) == [chat("cat", "chat")] and not picker.problem.value
     picker.system.value = "Translate."
@@ -83,4 +85,4 @@ def test_an_announced_upload_that_does_not_come_has_a_message_and_a_fresh_button
     line.files = [{"name": "<b>.csv", "size": 2**24}]
     assert "&lt;b&gt;.csv is too large" in line.value and picker.upload is not first
     upload(SimpleNamespace(upload=first), "d.csv", b"question,answer\na,b\n")  # This server takes it after all.
-    assert len(picker.value) == 1 and not line.value
+    assert len(picker.value) == 1 and "Uploaded d.csv" in line.value

@@ -2,6 +2,7 @@ import shutil
 import sys
 import time
 import types
+import zipfile
 from pathlib import Path
 
 import ipywidgets
@@ -10,11 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 import nbtoolkit as nbt
-from nbtoolkit.common import kernel, markup
+from nbtoolkit.common import kernel
 from nbtoolkit.events import Step
 from nbtoolkit.model import loaded_models
 from nbtoolkit.widgets.base import widget_tree
 from nbtoolkit.widgets.dashboard import Dashboard
+from nbtoolkit.widgets.downloads import Download, copyable
 from tests import tiny
 from tests.pipeline import colours, weights_of
 
@@ -96,7 +98,9 @@ def test_clicks_lead_to_an_export_that_the_shown_code_reproduces(new_bench):
     click(bench, "Preview the tokens", "Evaluate", "Open the chat", "Export", "Show the code")
     assert not any(one.error for one in bench._steps)
     assert bench.evaluation.rows == 3 and bench.evaluation.verdict in repr(bench)
-    assert all(words in bench.static_html() for words in ("Finished · step 3 of 3", "95% interval", "Chat with run"))
+    assert all(
+        words in bench.static_html() for words in ("Finished · step 3 of 3", "95% interval", "Chat with the run")
+    )
 
     Path("runs").rename("first runs")
     names = {}
@@ -143,10 +147,13 @@ def test_a_picked_run_is_the_one_evaluated_chatted_with_and_exported(bench):
     bench._run_picker.dropdown.value = first.directory.name
     assert step(bench, "Chat").result is None
     click(bench, "Export")
-    assert same_adapter("exports/adapter", first.adapter_path) and first.directory.name in repr(step(bench, "Export"))
-    assert f"nbt.export('runs/{first.directory.name}'" in bench.code
+    name = bench._run_picker.name(first)
+    assert same_adapter("exports/adapter", first.adapter_path) and name in repr(step(bench, "Export"))
+    names = {}
+    exec(bench.code, names)
+    assert names["run"].directory == first.directory and same_adapter("exports/adapter-2", first.adapter_path)
     click(bench, "Open the chat", "Evaluate")
-    assert bench.model.run_directory == first.directory and first.directory.name in repr(step(bench, "Chat").result)
+    assert bench.model.run_directory == first.directory and name in repr(step(bench, "Chat").result)
     assert bench.evaluation.rows == 4  # Those that were kept from that run, and not the 2 that are held out now.
     bench._run_picker.dropdown.value = bench.run.directory.name
     assert bench.evaluation is None and step(bench, "Evaluate").result is None
@@ -164,10 +171,10 @@ def test_nothing_is_replaced_without_a_confirmation_for_that_very_path(bench):
     Path("mine/notes.txt").write_text("mine")
     export = step(bench, "Export")
     click(bench, "Train", "Export", "Export")
-    assert "Replace it with run" in repr(export) and "not an export" not in repr(export)
+    assert "Replace it with the run" in repr(export) and "not an export" not in repr(export)
     bench.path.value = "mine"
     assert bench.buttons["Replace"].layout.display == "none"
-    click(bench, "Replace")
+    click(bench, "Replace", "Export")
     assert "not an export" in repr(export)
     click(bench, "Cancel")
     assert Path("mine/notes.txt").exists() and "To do" in repr(export)
@@ -195,8 +202,8 @@ def test_a_refused_train_leaves_the_trained_model_loaded(bench, tmp_path, monkey
 def test_a_paused_run_is_named_and_resumed_with_its_own_settings_and_data(bench, new_bench, pause):
     paused = click(bench, "Train")
     click(bench, "Open the chat", "Export")
-    assert "unfinished: paused after step 2 of 3" in repr(step(bench, "Chat").result)
-    assert "Wrote unfinished run" in repr(step(bench, "Export"))
+    assert "Chat with the unfinished run" in repr(step(bench, "Chat").result)
+    assert "Wrote the unfinished run" in repr(step(bench, "Export"))
     bench.panel.settings["lora_rank"].value = "4"
     click(bench, "Use the sample")
     bench.close()
@@ -256,7 +263,7 @@ def test_the_preview_and_the_code_follow_each_change(bench, change):
     assert step(bench, "Data").result
     change(bench)
     assert step(bench, "Data").result is None
-    assert step(bench, "The same in code").listing.value == markup.code(bench.code)
+    assert step(bench, "The same in code").listing.value == copyable(bench.code)
 
 
 def test_on_colab_it_trains_and_draws_without_a_thread(new_bench, monkeypatch):
@@ -283,14 +290,15 @@ def test_a_run_is_continued_with_dpo_which_is_offered_only_for_pairs(bench):
     bench.panel.settings["lora_rank"].value = "4"
     first = click(bench, "Train")
     bench.panel.settings["lora_rank"].value = "8"
-    click(bench, "Go on from this run")
-    assert bench.panel.value.lora_rank == 4 and first.directory.name in runs.static_html()
+    click(bench, "Train further from this run")
+    assert (
+        bench.panel.value.lora_rank == 4 and f"goes on from &quot;{bench._run_picker.name(first)}" in runs.static_html()
+    )
     assert data.method.layout.display == "none"
 
     Path("pairs.csv").write_text("prompt,chosen,rejected\n" + "".join(f"Is {n} a number?,Yes,No\n" for n in range(20)))
     bench.picker.path.value = "pairs.csv"
-    assert data.method.layout.display is None
-    data.method.value = "dpo"
+    assert data.method.layout.display is None and bench.panel.value.method == "dpo"
     second = click(bench, "Train", "Evaluate", "Show the code")
     assert not any(one.error for one in bench._steps)
     assert second.method == "dpo" and Path(second.parent).name == first.directory.name
@@ -300,9 +308,102 @@ def test_a_run_is_continued_with_dpo_which_is_offered_only_for_pairs(bench):
     assert names["run"].directory == second.directory
 
     bench.picker.path.value = str(colours().save("plain.jsonl"))
-    assert data.method.layout.display is None and "DPO needs a chosen and a rejected" in repr(bench)
-    data.method.value = "sft"
     assert bench.panel.value.method == "sft" and data.method.layout.display == "none"
+    bench.picker.path.value = "pairs.csv"
+    data.method.value = "sft"
+    bench.picker.system.value = "Be brief"
+    assert bench.panel.value.method == "sft"
+
+
+def test_a_test_file_applies_to_a_run_on_other_data_with_that_runs_own_prompts(bench):
+    bench.picker.system.value = "Be brief"
+    run = click(bench, "Train")
+    bench.picker.path.value = str(colours().save("other.jsonl"))
+    bench.picker.system.value = "Be long"
+    bench._held_out.kind.value, bench._held_out.path.value = "file", write_rows("test.csv", 5, start=50)
+    click(bench, "Evaluate")
+    own = nbt.load_data("test.csv", prompt="left", response="right", system="Be brief")
+    assert (run.directory / "evaluations" / f"{own.digest}.json").exists() and bench.evaluation.rows == 5
+    step(bench, "Evaluate").test_on.value = "own"
+    click(bench, "Evaluate")
+    assert bench.evaluation.rows == 4
+
+
+def test_dropped_rows_stay_with_their_data_and_their_run(bench, new_bench):
+    with open("rows.csv", "a") as file:
+        file.write("IS 3 EVEN?,False\n")
+    bench.picker.reload.click()
+    click(bench, "Check the data")
+    step(bench, "Check the data").result.boxes["duplicates"].value = True
+    bench.picker.system.value = "Be brief"
+    run = click(bench, "Train")
+    assert "data.without([20])" in bench.code and len(bench.panel.data) == 16
+    bench.close()
+
+    later = new_bench()
+    assert "1 dropped" in repr(step(later, "Data"))
+    click(later, "Bring the dropped rows back")
+    assert "dropped" not in repr(step(later, "Data")) and "without" not in later.code
+    later._run_picker.restore_button.click()
+    assert click(later, "Train").directory == run.directory
+    write_rows("rows.csv", 30)
+    later.picker.reload.click()
+    assert len(later.panel.data) == 24 and "all rows are used" in repr(step(later, "Check the data"))
+
+
+def test_labelling_is_stopped_and_continued_and_replaces_only_when_asked(bench, monkeypatch):
+    monkeypatch.setattr("nbtoolkit.model.labelling.CHUNK_ROWS", 2)
+    label, output = step(bench, "Label a file"), Path("exports/new-labelled.csv")
+    listen = label._on_event
+
+    def stop_after_a_chunk(event):
+        if output.exists():
+            click(bench, "Export")
+            label.stop_button.click()
+        listen(event)
+
+    def run(button):
+        click(bench, button)
+        label.thread.join()
+        return repr(label)
+
+    click(bench, "Train")
+    label.source.value = write_rows("new.csv", 6, start=50)
+    with monkeypatch.context() as patch:
+        patch.setattr(label, "_on_event", stop_after_a_chunk)
+        assert "Stopped" in run("Label the file") and len(output.read_text().splitlines()) == 3
+    assert not Path("exports/adapter").exists() and not step(bench, "Export").error
+    assert "Labelled 6 rows" in run("Label the file") and "after 2 of 6 rows" in label.static_html()
+    output.write_text("mine")
+    assert "already exists" in run("Label the file") and output.read_text() == "mine"
+    assert "Labelled 6 rows" in run("Replace the file") and "confidence" in output.read_text()
+
+
+def test_an_interrupted_click_is_no_error(bench, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("nbtoolkit.data.auditing.audit", interrupt)
+    click(bench, "Check the data")
+    assert not step(bench, "Check the data").error and "Stopped." in bench.static_html()
+
+
+def test_a_large_folder_is_packed_on_request_and_colab_streams_it(monkeypatch):
+    Path("model").mkdir()
+    Path("model/weights").write_bytes(b"0123")
+    monkeypatch.setattr("nbtoolkit.widgets.downloads._LARGEST_COPIED_UNASKED", 3)
+    link = Download.of(Path("model"))
+    assert link.file is None
+    link.button.click()
+    assert zipfile.ZipFile(link.file).read("model/weights") == b"0123"
+    link.close()
+    assert not Path("nbtoolkit-downloads").exists()
+
+    sent = []
+    colab = types.SimpleNamespace(files=types.SimpleNamespace(download=sent.append))
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    Download.of(Path("model/weights")).button.click()
+    assert sent == [str(Path("model/weights").resolve())]
 
 
 def test_lists_and_options_are_typed_in_and_come_back(new_bench):

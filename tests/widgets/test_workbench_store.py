@@ -8,7 +8,7 @@ import pytest
 
 import nbtoolkit as nbt
 from nbtoolkit.common import kernel
-from nbtoolkit.widgets.workbench.bench import SettingsStore
+from nbtoolkit.widgets.workbench.store import SettingsStore
 
 
 @pytest.fixture
@@ -46,7 +46,9 @@ def test_a_new_workbench_uses_auto_and_its_choices_come_back(tiny_model):
     first.panel.quantization.dropdown.value, first.panel.settings["epochs"].value = "nf4", "3"
     first.format.value = "gguf"
     again = nbt.Workbench()
-    assert again.panel.value == nbt.Recipe(tiny_model(), quantization="nf4", epochs=3, learning_rate="auto")
+    assert again.panel.value == nbt.Recipe(
+        tiny_model(), quantization="nf4", epochs=3, learning_rate="auto", replay="auto"
+    )
     assert again.path.value == "exports/tuned.gguf" and again._held_out.kind.value == "auto"
     assert nbt.Workbench(epochs=1).panel.value.epochs == 1
 

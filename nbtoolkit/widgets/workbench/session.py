@@ -1,4 +1,4 @@
-"""The runs that the Workbench's steps share: the one in memory (`WorkbenchSession`) and those on disk (`RunPicker`)."""
+"""`WorkbenchSession`: the model in memory and its training, which the steps share and which outlive the widget."""
 
 from __future__ import annotations
 
@@ -8,27 +8,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import ipywidgets
-import traitlets
-
 from nbtoolkit.common import kernel
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.common.messages import message_of
 from nbtoolkit.events import Event, Listener, Note, ignore
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.widgets.base import Panel, close_all, hidden_line, labelled, set_notice, set_visible, threads_can_draw
-from nbtoolkit.widgets.control_panel import ControlPanel
+from nbtoolkit.widgets.base import Panel, close_all, set_visible, threads_can_draw
 from nbtoolkit.widgets.dashboard import Dashboard
 from nbtoolkit.widgets.wording import for_widgets
-from nbtoolkit.widgets.workbench.data_step import DataSplit
+from nbtoolkit.widgets.workbench.data_choice import DataSplit
 
 if TYPE_CHECKING:
     from nbtoolkit.evaluation.scores import Evaluation
     from nbtoolkit.model.handle import Model
     from nbtoolkit.runs.run import Run
 
-RUN_LIST_WIDTH = "740px"
-_STATUS_WORDS = {"running": "in training", "interrupted": "paused", "failed": "failed"}
+_IS_TRAINING = 'A run is training. Let it finish, or click "Stop" in the step Train to pause it.'
+_IS_LABELLING = 'A file is being labelled. Let that finish, or click "Stop" in the step "Label a file".'
+BUSY_MESSAGES = (_IS_TRAINING, _IS_LABELLING)
 
 # By the path of the Workbench's settings.
 _sessions: dict[Path, WorkbenchSession] = {}
@@ -56,6 +52,7 @@ class WorkbenchSession:
         self.evaluations: dict[object, Evaluation] = {}
         # The run whose adapter `model` has. It is another than `run` after an earlier run was picked and loaded.
         self._run_of_model: Run | None = None
+        self._is_labelling = False
         self._benches: dict[Panel, _AttachedBench] = {}
 
     @classmethod
@@ -98,7 +95,18 @@ class WorkbenchSession:
 
     def require_idle(self) -> None:
         if self.is_training:
-            raise ToolkitError('A run is training. Let it finish, or click "Stop" in the step Train to pause it.')
+            raise ToolkitError(_IS_TRAINING)
+        if self._is_labelling:
+            raise ToolkitError(_IS_LABELLING)
+
+    def set_labelling(self, is_labelling: bool) -> None:
+        """While a file is being labelled, the model is neither used for anything else nor replaced."""
+        self._is_labelling = is_labelling
+        self._notify_benches()
+
+    @property
+    def is_busy(self) -> bool:
+        return self.is_training or self._is_labelling
 
     def loaded_model(self, run: Run) -> Model | None:
         """The model in memory, if it has this run's adapter as far as that is trained."""
@@ -219,160 +227,3 @@ class WorkbenchSession:
     def _notify_benches(self) -> None:
         for attached in list(self._benches.values()):
             attached.on_change()
-
-
-class RunPicker(ipywidgets.VBox):
-    """A dropdown of the runs on disk, to pick the one that is evaluated, chatted with and exported.
-
-    Every step that acts on a run shows this same widget.
-    """
-
-    def __init__(self, session: WorkbenchSession, panel: ControlPanel, picked_name: str) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self.picked_name = picked_name
-        self.runs: list[Run] = []
-        """The oldest comes first."""
-        self.problems: list[str] = []
-        """Why folders could not be read, in the widgets' words."""
-        self._session = session
-        self._panel = panel
-        self._is_drawing = False
-        self.dropdown = labelled(ipywidgets.Dropdown, "Run")
-        self.dropdown.layout.max_width = RUN_LIST_WIDTH
-        self.dropdown.observe(self._on_pick, "value")
-        self._unfinished_warning = hidden_line()
-        super().__init__([self.dropdown, self._unfinished_warning])
-        self.read()
-
-    @property
-    def picked_run(self) -> Run | None:
-        """The run that the user or a training has picked, while it is there."""
-        return next((run for run in self.runs if run.directory.name == self.picked_name), None)
-
-    @property
-    def run(self) -> Run | None:
-        """The run to act on: the picked one, or else the newest."""
-        if not self.runs:
-            return None
-        return self.picked_run or self.runs[-1]
-
-    @property
-    def run_version(self) -> object:
-        """A value that changes when another run is picked, and when that is trained further."""
-        run = self.run
-        return version_of(run) if run else None
-
-    def require_run(self) -> Run:
-        """The run on show, read again from its folder. It is an error if that is gone, or if a run is training."""
-        self._session.require_idle()
-        shown = self.run
-        self.read()
-        if self.run is None:
-            raise ToolkitError('There is no trained model yet. Click "Train" in the step Train.')
-        if shown and shown.directory != self.run.directory:
-            raise ToolkitError(f"The run {shown.directory.name} is gone from its folder. Pick another.")
-        return self.run
-
-    def trusts_code_of(self, run: Run) -> bool:
-        """Whether the run's model may execute remote code.
-
-        A run's folder cannot vouch for that. Only the settings on show can, for the model that they name.
-        """
-        recipe = self._panel.value
-        return recipe.trust_remote_code and recipe.model == run.recipe.model
-
-    def load(self, run: Run, log: Listener) -> Model:
-        """A model with this run's adapter."""
-        model = self._session.load(run, log, trusts_code=self.trusts_code_of(run))
-        self._panel.link.changed()
-        return model
-
-    def pick(self, run: Run) -> None:
-        self.picked_name = run.directory.name
-        self.read()
-
-    def read(self) -> None:
-        """List the runs in the settings' output folder again."""
-        self.folder = self._panel.value.output_dir
-        runs = {run.directory: run for run in self._runs_on_disk()}
-        session_run = self._session.run
-        if session_run and self._prefers_memory(session_run, runs.get(session_run.directory)):
-            runs[session_run.directory] = session_run
-        self.runs = sorted(runs.values(), key=lambda run: run.record.created)
-        self._draw()
-
-    def _runs_on_disk(self) -> list[Run]:
-        """Open the runs in the folder, and note what cannot be read in `problems`."""
-        from nbtoolkit.widgets.run_list import RunList
-
-        try:
-            runs = RunList(self.folder)
-        except (ToolkitError, OSError) as error:
-            self.problems = [for_widgets(message_of(error))]
-            return []
-        self.problems = [for_widgets(problem) for problem in runs.problems]
-        return runs
-
-    def _prefers_memory(self, in_memory: Run, on_disk: Run | None) -> bool:
-        """Whether to list the session's run in place of what its folder holds, which may be fewer steps."""
-        if self._session.is_training:
-            return True
-        if not self._session.loaded_model(in_memory):
-            return False
-        return on_disk is None or len(on_disk.history) <= len(in_memory.history)
-
-    def _on_pick(self, change: traitlets.Bunch) -> None:
-        if not self._is_drawing:
-            self.picked_name = change.new
-            self._draw()
-            self.on_change()
-
-    def _draw(self) -> None:
-        run = self.run
-        options = run_options(self.runs)
-        self._is_drawing = True
-        try:
-            if options != tuple(self.dropdown.options):
-                self.dropdown.options = options
-            self.dropdown.value = run.directory.name if run else None
-        finally:
-            self._is_drawing = False
-        set_visible(self, run is not None)
-        warning = ""
-        if run and run.status != "finished":
-            warning = f"This run is {describe_progress(run)}. "
-            warning += "Its answers and exports are those of a partly trained model."
-        set_notice(self._unfinished_warning, "warning", warning)
-
-
-def version_of(run: Run) -> tuple[Path, str, int]:
-    """A value that tells runs apart, and changes when a run has been trained further. It is constant in training."""
-    steps_done = 0 if run.status == "running" else len(run.history)
-    return run.directory, run.status, steps_done
-
-
-def describe_progress(run: Run) -> str:
-    """How far a run has come: "finished", or something like "unfinished: paused after step 2 of 30"."""
-    if run.status == "finished":
-        return "finished"
-    words = f"unfinished: {_STATUS_WORDS.get(run.status, run.status)}"
-    if run.status != "running":
-        words += f" after step {len(run.history):,} of {run.record.total_steps:,}"
-    return words
-
-
-def describe_run(run: Run) -> str:
-    """A run as a sentence names it: "run NAME" or "unfinished run NAME"."""
-    kind = "run" if run.status == "finished" else "unfinished run"
-    return f"{kind} {run.directory.name}"
-
-
-def run_options(runs: list[Run]) -> tuple[tuple[str, str], ...]:
-    """The entries of a list of runs as (text, folder's name), newest first."""
-    options = []
-    for run in reversed(runs):
-        text = f"{run.directory.name} · {describe_progress(run)}"
-        if run.status != "running" and run.held_out_loss is not None:
-            text += f" · held-out loss {run.held_out_loss:.3f}"
-        options.append((text, run.directory.name))
-    return tuple(options)

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import ipywidgets
 
-from nbtoolkit.common import markup
+from nbtoolkit.common import kernel, markup
 from nbtoolkit.data.records import shortened
-from nbtoolkit.widgets.base import Panel, as_html, close_all, fitted_button, is_visible, set_visible, wrapping_row
+from nbtoolkit.events import Note
+from nbtoolkit.widgets.base import (
+    Panel,
+    as_html,
+    close_all,
+    fitted_button,
+    hidden_line,
+    is_visible,
+    set_visible,
+    wrapping_row,
+)
 from nbtoolkit.widgets.dashboard import ProgressLog
 
 TO_DO = "To do"
@@ -24,7 +36,18 @@ _SYMBOLS_AND_COLOURS = {
     RUNNING: ("●", markup.BLUE),
     ATTENTION: ("▲", markup.AMBER),
 }
-_LONGEST_SUMMARY = 240
+_USUAL_SUMMARY = 130
+_LONGEST_SUMMARY = 300
+_DOUBLE_CLICK = datetime.timedelta(seconds=0.5)
+
+STEP_STYLES = f"""<style>
+.nbt-step {{ border-top: {markup.RULE} }}
+.nbt-step .widget-button.nbt-heading {{ text-align: left; background: none; box-shadow: none; padding: 0 4px; margin: 0;
+  font-weight: 600; font-variant-numeric: tabular-nums; outline-offset: -2px }}
+.nbt-step .widget-button.nbt-heading:hover {{ background: {markup.SHADE} }}
+.nbt-step .widget-button.nbt-heading:focus:not(:focus-visible) {{ outline: none }}
+.nbt-step .nbt-heading i {{ width: 12px; opacity: .6 }}
+</style>"""
 
 
 class StepStatus(NamedTuple):
@@ -48,16 +71,22 @@ class WorkbenchStep(Panel):
         super().__init__()
         self.on_change: Callable[[], None] = lambda: None
         """Called after each click."""
-        self.heading = ipywidgets.Button(layout={"width": "190px", "flex": "none"}, style={"font_weight": "600"})
-        self.status_line = ipywidgets.HTML(layout={"flex": "1 1 auto", "min_width": "0", "margin": "2px 2px 2px 10px"})
-        self.body = ipywidgets.VBox(layout={"display": "none", "padding": "6px 0 14px 12px"})
+        self.add_class("nbt-step")
+        self._css_class = f"nbt-step-{id(self)}"
+        self.add_class(self._css_class)
+        self.heading = ipywidgets.Button(layout={"width": "210px", "height": "42px", "flex": "none"})
+        self.heading.add_class("nbt-heading")
+        self.status_line = ipywidgets.HTML(layout={"flex": "1 1 0", "min_width": "0", "margin": "0 0 0 6px"})
+        self.body = ipywidgets.VBox(layout={"display": "none", "padding": "4px 0 14px 22px"})
+        self._scroller = hidden_line()
         self.buttons: dict[str, ipywidgets.Button] = {}
         self.progress = ProgressLog()
         self._button_row = wrapping_row([], margin="4px 0")
         self._result_box = ipywidgets.VBox()
         self._is_working = False
         self._last_inputs = object()
-        self.children = (ipywidgets.HBox([self.heading, self.status_line], layout={"margin": "1px 0"}), self.body)
+        self._last_click: tuple[ipywidgets.Button, datetime.datetime] | None = None
+        self.children = (ipywidgets.HBox([self.heading, self.status_line]), self.body, self._scroller)
 
     # What a subclass defines
 
@@ -90,6 +119,12 @@ class WorkbenchStep(Panel):
         self.buttons[label] = button
         self._button_row.children += (button,)
 
+    def take_button(self, label: str) -> ipywidgets.Button:
+        """Take a button out of the step's row of buttons, to show it elsewhere."""
+        button = self.buttons[label]
+        self._button_row.children = tuple(child for child in self._button_row.children if child is not button)
+        return button
+
     def lay_out(self, *controls: ipywidgets.Widget, below: tuple[ipywidgets.Widget, ...] = ()) -> None:
         """Fill the body: `controls` go above the buttons, and `below` between the notes and the result."""
         self.body.children = (*controls, self._button_row, self.problem, self.progress, *below, self._result_box)
@@ -116,6 +151,20 @@ class WorkbenchStep(Panel):
         set_visible(self.body, is_open)
         self.heading.icon = "caret-down" if is_open else "caret-right"
 
+    def set_number(self, number: int) -> None:
+        self.heading.description = f"{number:\N{FIGURE SPACE}>2}. {self.title}"
+
+    def scroll_into_view(self) -> None:
+        """Have the browser bring the heading to the top of the window, unless it is in the upper half already."""
+        script = (
+            f"setTimeout(() => document.querySelectorAll('.{self._css_class}').forEach(step => {{"
+            "const top = step.getBoundingClientRect().top;"
+            "if (top < 150 || top > innerHeight / 2) step.scrollIntoView({block: 'start'}); }), 100)"
+        )
+        # An image that fails to load is how a core widget runs a script. It is removed, so that it runs only once.
+        self._scroller.value = f'<img alt="" src="data:," onerror="{script}">'
+        self._scroller.value = ""
+
     def refresh(self) -> None:
         """Bring the whole step up to date after a change anywhere in the Workbench."""
         if not self._is_working:
@@ -129,20 +178,16 @@ class WorkbenchStep(Panel):
     def draw_status(self, change: object = None) -> None:
         kind, summary = self._shown_status()
         symbol, colour = _SYMBOLS_AND_COLOURS[kind]
-        self.status_line.value = markup.tag(
-            "div",
-            markup.tag("span", f"{symbol} ", style=f"color:{colour};font-weight:700"),
-            markup.tag("b", kind, style="font-weight:600"),
-            " · ",
-            shortened(summary, width=_LONGEST_SUMMARY),
-            # It stays one line, so that a change of status never moves the button under the pointer.
-            style="white-space:nowrap;overflow:hidden;text-overflow:ellipsis;contain:inline-size",
-        )
+        mark = markup.tag("span", symbol, style=f"color:{colour};font-weight:700;flex:0 0 1.4em")
+        words = [markup.tag("b", kind, style="font-weight:600"), " · ", markup.prose(_first_sentences(summary))]
+        # The height has room for two lines, so that a change of status seldom moves the button under the pointer.
+        style = "display:flex;align-items:center;min-height:42px;line-height:1.35;overflow-wrap:anywhere"
+        self.status_line.value = markup.tag("div", mark, markup.tag("div", *words), style=style)
         self.status_line.tooltip = summary
 
     def static_html(self) -> markup.Html:
         kind, summary = self._shown_status()
-        title = markup.tag("b", self.heading.description)
+        title = markup.tag("b", self.heading.description.strip())
         heading = markup.tag("summary", title, f" · {kind} · {summary}", style="cursor:pointer;display:list-item")
         body = markup.tag("div", *map(as_html, self.body.children), style="padding:4px 0 10px 16px")
         opening_tag = "<details open>" if self.is_open or self.has_outcome() else "<details>"
@@ -150,7 +195,7 @@ class WorkbenchStep(Panel):
 
     def summary(self) -> str:
         kind, summary = self._shown_status()
-        return f"{self.heading.description} · {kind} · {summary}"
+        return f"{self.heading.description.strip()} · {kind} · {summary}"
 
     def _shown_status(self) -> StepStatus:
         """The step's own status, unless a click is under way or has failed."""
@@ -164,8 +209,20 @@ class WorkbenchStep(Panel):
         return status
 
     def _on_click(self, action: Callable[[], object], button: ipywidgets.Button) -> None:
+        # A click may have waited for the kernel while the one before it took its button away.
+        if self._is_double_click(button) or button.disabled or not is_visible(button):
+            return
         self.guarded(self._run_action)(action, button)
         self.on_change()
+
+    def _is_double_click(self, button: ipywidgets.Button) -> bool:
+        """Whether this click came right after another on the same button, by the browser's clock."""
+        header = kernel.shell().kernel.get_parent().get("header", {}) if kernel.in_notebook() else {}
+        if header.get("msg_type") != "comm_msg" or not isinstance(header.get("date"), datetime.datetime):
+            return False
+        last = self._last_click
+        self._last_click = (button, header["date"])
+        return last is not None and last[0] is button and abs(header["date"] - last[1]) < _DOUBLE_CLICK
 
     def _run_action(self, action: Callable[[], object], button: ipywidgets.Button) -> None:
         self._is_working = True
@@ -175,10 +232,20 @@ class WorkbenchStep(Panel):
         try:
             action()
         except KeyboardInterrupt:
-            self.report("Interrupted.")
+            self.progress(Note(f'Stopped. Click "{button.description}" to start again.'))
         finally:
             self._is_working = False
             button.disabled = False
             self.progress.remove_bar()
             # The action may have changed its own inputs, which must not take its outcome away.
             self._last_inputs = self.inputs()
+
+
+def _first_sentences(summary: str) -> str:
+    """As many whole sentences as fit beside a heading, and at least one. The step's body has the rest."""
+    shown, *others = re.split(r"(?<=[.?])\s+(?=[A-Z\"])", summary)
+    for sentence in others:
+        if len(shown) + len(sentence) > _USUAL_SUMMARY:
+            break
+        shown += f" {sentence}"
+    return shortened(shown, width=_LONGEST_SUMMARY)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,8 +14,10 @@ from nbtoolkit.methods import method_named
 from nbtoolkit.widgets.base import hidden_line, set_line, set_visible
 from nbtoolkit.widgets.control_panel import ControlPanel
 from nbtoolkit.widgets.wording import for_widgets
-from nbtoolkit.widgets.workbench.data_step import DataStep, RunNote, held_out_digest
-from nbtoolkit.widgets.workbench.session import RunPicker, WorkbenchSession, describe_progress, describe_run, version_of
+from nbtoolkit.widgets.workbench.data_choice import RunNote, held_out_digest
+from nbtoolkit.widgets.workbench.data_step import DataStep
+from nbtoolkit.widgets.workbench.run_picker import RunPicker, describe_progress, version_of
+from nbtoolkit.widgets.workbench.session import WorkbenchSession
 from nbtoolkit.widgets.workbench.step import ATTENTION, DONE, RUNNING, TO_DO, StepStatus, WorkbenchStep
 
 if TYPE_CHECKING:
@@ -33,8 +34,9 @@ class SettingsStep(WorkbenchStep):
 
     title = "Model and settings"
 
-    def __init__(self, panel: ControlPanel) -> None:
+    def __init__(self, panel: ControlPanel, run_picker: RunPicker) -> None:
         super().__init__()
+        self._run_picker = run_picker
         self._panel = panel
         self.add_button("Check this machine", self._run_doctor)
         self.lay_out(panel)
@@ -51,7 +53,7 @@ class SettingsStep(WorkbenchStep):
             return StepStatus(RUNNING, "Reading the model's config…")
         if concern := panel.view.concern:
             return StepStatus(ATTENTION, concern)
-        return StepStatus(DONE, _describe_plan(plan))
+        return StepStatus(DONE, _describe_plan(plan, self._run_picker))
 
     def inputs(self) -> object:
         return self._panel.value
@@ -77,8 +79,8 @@ class TrainStep(WorkbenchStep):
         self._advice = hidden_line()
         self._run_name = hidden_line()
         self._dashboard_box = ipywidgets.VBox()
-        self.add_button("Train", self._train, style="primary")
-        self.add_button("Resume", self._resume)
+        self.add_button("Resume", self._resume, style="primary")
+        self.add_button("Train", self._train)
         self.lay_out(self._advice, below=(self._run_name, self._dashboard_box))
 
     @property
@@ -111,7 +113,7 @@ class TrainStep(WorkbenchStep):
         if run is None:
             return StepStatus(TO_DO, "Nothing is trained yet")
         if run.status == "running":
-            return StepStatus(RUNNING, f"Another process is training {describe_run(run)}")
+            return StepStatus(RUNNING, f"Another process is training {self._run_picker.describe(run)}")
         if not self._matches_controls(run):
             return StepStatus(TO_DO, _CHANGED)
         if run.advice:
@@ -122,15 +124,14 @@ class TrainStep(WorkbenchStep):
         return StepStatus(DONE, summary)
 
     def inputs(self) -> object:
-        # An error that came during training goes away when the training ends.
-        is_blocked = bool(self.error) and self._session.is_training
         held_out = self._data.held_out
-        return self._panel.value, dict(self._panel.link.refused), held_out.choice, held_out.split, is_blocked
+        return self._panel.value, dict(self._panel.link.refused), held_out.choice, held_out.split
 
     def draw(self) -> None:
         paused = self.paused_run
         latest = self.latest_run
         self.buttons["Train"].disabled = self._session.is_training
+        self.buttons["Train"].button_style = "" if paused else "primary"
         set_visible(self.buttons["Resume"], paused is not None)
         set_line(self._advice, self._advice_html(paused, latest))
         self._draw_dashboard(latest)
@@ -146,7 +147,9 @@ class TrainStep(WorkbenchStep):
     def _train(self) -> None:
         self._panel.link.require_usable()
         split = self._data.require_split()
-        note = RunNote(self._bench_name, self._data.held_out.choice, held_out_digest(split))
+        choice = self._data.held_out.choice
+        rows = len(self._data.picker.value) - len(choice.dropped.indices)
+        note = RunNote(self._bench_name, choice, held_out_digest(split), rows)
 
         def on_start(model: Model, run: Run) -> None:
             note.write(run)
@@ -162,12 +165,8 @@ class TrainStep(WorkbenchStep):
         run = self.paused_run
         if run is None:
             raise ToolkitError("There is no paused run to resume.")
-        note = RunNote.of(run)
-        if note and not self._matches_controls(run):
-            output_dir = run.recipe.output_dir if run is self._session.run else self._run_picker.folder
-            trusts_code = self._run_picker.trusts_code_of(run)
-            self._panel.value = run.recipe.replace(trust_remote_code=trusts_code, output_dir=output_dir)
-            self._data.restore(note.choice)
+        if RunNote.of(run) and not self._matches_controls(run):
+            self._run_picker.restore(run)
         self._train()
 
     def _was_made_here(self, run: Run) -> bool:
@@ -177,26 +176,18 @@ class TrainStep(WorkbenchStep):
     def _matches_controls(self, run: Run) -> bool:
         """Whether the controls have the settings and the data of this run."""
         session = self._session
-        if session.run and session.run.directory == run.directory:
-            return session.trained_with == (self._panel.value, self._data.held_out.split)
-        return self._matches_data(run) and run.recipe == self._panel.value
-
-    def _matches_data(self, run: Run) -> bool:
         split = self._data.held_out.split
-        note = RunNote.of(run)
-        if note is None:
-            return split is not None and run.data_name == split.train.origin.name
-        choice = self._data.held_out.choice
-        # A run of format 2 drew single rows, which is the same split unless prompts repeat.
-        is_same_split = note.choice.by_prompt == choice.by_prompt or note.test_digest == held_out_digest(split)
-        return is_same_split and dataclasses.replace(note.choice, by_prompt=choice.by_prompt) == choice
+        if session.run and session.run.directory == run.directory:
+            return session.trained_with == (self._panel.value, split)
+        is_known_data = RunNote.of(run) or (split is not None and run.data_name == split.train.origin.name)
+        return bool(is_known_data) and self._run_picker.shows_settings_of(run)
 
     def _advice_html(self, paused: Run | None, latest: Run | None) -> str:
         """The line above the buttons: the offer to resume, or that the controls have changed since the last run."""
         if paused:
-            offer = f'The run {paused.directory.name} is {describe_progress(paused)}. "Resume" continues it'
+            offer = f'The run "{self._run_picker.name(paused)}" is {describe_progress(paused)}. "Resume" continues it'
             if not self._matches_controls(paused):
-                offer += ', and brings back its settings and data. "Train" uses those on show'
+                offer += ', and brings back its settings and data. "Train" starts a new run with the present ones'
             return markup.notice("warning", f"{offer}.")
         if latest and not self._matches_controls(latest):
             return markup.notice("info", _CHANGED_IN_TRAINING if self._session.is_training else _CHANGED)
@@ -210,7 +201,7 @@ class TrainStep(WorkbenchStep):
             set_line(self._run_name, "")
             self.release_dashboard()
             return
-        set_line(self._run_name, markup.muted(f"Run {latest.directory.name}"))
+        set_line(self._run_name, markup.tag("b", self._run_picker.name(latest)))
         if dashboard not in self._dashboard_box.children:
             self._unobserve_dashboard()
             self._dashboard_box.children = (dashboard,)
@@ -221,18 +212,18 @@ class TrainStep(WorkbenchStep):
             dashboard.status.unobserve(self.draw_status, "value")
 
 
-def _describe_plan(plan: Plan) -> str:
+def _describe_plan(plan: Plan, run_picker: RunPicker) -> str:
     """A plan in one line, such as "Qwen3-4B on cuda:0 in bf16, nf4, learning rate 0.0002, 120 steps"."""
     facts = [f"{Path(plan.model).name} on {plan.device} in {plan.dtype}"]
     if method_named(plan.method).refines:
         facts.append(plan.method.upper())
     if plan.start_from:
-        facts.append(f"going on from {Path(plan.start_from).name}")
+        facts.append(f'going on from "{run_picker.name_at(plan.start_from)}"')
     if plan.quantization != "none":
         facts.append(plan.quantization)
     facts.append(f"learning rate {plan.learning_rate:g}")
     if plan.steps:
-        facts.append(f"{plan.steps:,} steps (max_steps)" if plan.max_steps else f"{plan.steps:,} steps")
+        facts.append(f"{plan.steps:,} steps")
     return ", ".join(facts)
 
 
