@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nbtoolkit as nbt
+from nbtoolkit.cli import main
 from nbtoolkit.evaluation.scores import Evaluation
 from nbtoolkit.evaluation.thresholds import Classified, CoverageCurve, described
 from nbtoolkit.widgets.wording import for_widgets
@@ -108,6 +109,14 @@ def test_the_wrong_rows_are_saved_with_their_lines(evaluated):
     assert ">Line<" in view._table.value and f">{rows[0]['line']}</td>" in view._table.value
     for page in (view.children[0].value, nbt.save_report(evaluation, "report.html").read_text()):
         assert 'alt="Accuracy against coverage' in page and "Confusion matrix" in page
+
+
+def test_the_command_finds_the_same_threshold(evaluated, capsys):
+    _, run, _, evaluation = evaluated
+    command = ["evaluate", str(run.directory), str(run.directory.parent / "test.csv"), "--no-forgetting", "--accuracy"]
+    assert main([*command, "0.7", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["threshold"] == pytest.approx(evaluation.threshold(0.7)._asdict())
+    assert main([*command, "95"]) != 0 and "such as 0.95" in capsys.readouterr().err
 
 
 def test_bad_input(evaluated):

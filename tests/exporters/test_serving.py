@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import nbtoolkit as nbt
+from nbtoolkit.cli import main
 from nbtoolkit.exporters import serving
 from nbtoolkit.exporters.answer_schema import schema_of_answers
 from nbtoolkit.exporters.gguf import llama_cpp
@@ -117,6 +118,18 @@ def test_the_schema_comes_from_the_rows_or_else_from_the_evaluation(tiny_model, 
     assert "SCHEMA" not in request()
     nbt.evaluate(model, rows, max_new_tokens=1, forgetting=False, progress=None)
     assert "'town'" in request()
+
+
+def test_a_given_schema_takes_the_place_of_the_labels(tuned):
+    schema = {"type": "object", "properties": {"it's ```": {"enum": ["é\n" * 60, None, True]}}}
+    Path("schema.json").write_text(json.dumps(schema))
+    assert main(["export", str(tuned[1].directory), "out", "--format", "adapter", "--schema", "schema.json"]) == 0
+    (code,) = blocks("out/README.md", "python")
+    names = {}
+    exec(code[code.index("SCHEMA =") : code.index("def request")], names)
+    assert names["SCHEMA"] == schema and "LABELS" not in code
+    with pytest.raises(nbt.ToolkitError, match="schema"):
+        nbt.export(tuned[0], "other", schema=["red"])
 
 
 def test_vllm_gets_the_flags_and_fields_of_each_folder(tuned):
