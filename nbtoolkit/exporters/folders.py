@@ -111,6 +111,8 @@ def write_merged(source: ExportSource, folder: Path, progress: Listener, *, prec
     _copy_base_files(source, folder)
     _write_config(source, folder, dtype)
     _write_generation_config(source, folder)
+    if source.trained.base and not source.is_for_upload:  # `load` reads the labels and the prompt template there.
+        peft_adapter.write_facts(folder, source.trained)
     _save_tokenizer(source, folder)
     card = card_text(
         source,

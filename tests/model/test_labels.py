@@ -164,6 +164,13 @@ def test_a_later_stage_keeps_the_labels_of_the_same_task(sorter, tiny_model, ans
     assert nbt.classify(nbt.load_run(run), "sky").probabilities.keys() == labels
 
 
+def test_a_merged_export_knows_its_labels_and_its_template(sorter):
+    merged = loaded(str(nbt.export(sorter[1], "merged", precision="fp32", check=False)))
+    assert nbt.classify(merged, "sky").probabilities == pytest.approx(
+        nbt.classify(sorter[0], "sky").probabilities, abs=1e-3
+    )
+
+
 def test_an_empty_cell_gets_no_label_and_no_answer(sorter):
     table = pd.DataFrame({"thing": ["sky", None, " ", "coal"], "id": [1, 2, 3, 4]}, index=[7, 7, 0, 3])
     for prompts in (table, table["thing"]):
