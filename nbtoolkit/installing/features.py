@@ -15,7 +15,7 @@ FEATURES = {
     "nvidia-ml-py": "a GPU's utilisation and temperature in the gauge",
     "python-calamine": "reading spreadsheets",
     "sacrebleu": "the chrF score of free text",
-    "scikit-learn": "the TF-IDF baseline of evaluate",
+    "scikit-learn": "the TF-IDF baseline of evaluate, and the search of audit for wrong labels",
     "trl": "report_to and your own trl trainer",
     "xlrd": "reading .xls spreadsheets",
 }

@@ -7,5 +7,6 @@ The four steps of fine-tuning each have a file:
     lora.py           the LoraConfig, and get_peft_model
     generation.py     generate, under autocast
 
-handle.py has the `Model` that they all work on. The other files serve these five.
+handle.py has the `Model` that they all work on. labels.py, schemas.py and labelling.py build `classify`, `schema=` and
+`label` on generation. The other files serve these.
 """

@@ -15,7 +15,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -31,9 +31,6 @@ from nbtoolkit.model.labels import Label
 from nbtoolkit.model.lora import adapter_weights
 from nbtoolkit.model.prompt_forms import NO_PROMPT
 from nbtoolkit.planning.memory import MOST_GENERATED_ROWS
-
-if TYPE_CHECKING:
-    pass
 
 _JOURNAL_FORMAT = 1
 CHUNK_ROWS = MOST_GENERATED_ROWS

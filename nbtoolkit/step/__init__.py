@@ -9,6 +9,7 @@ Rows go in, and the log-probability of each scored token comes out. Start readin
     layers, linears, gated_mlp    faster forwards for the parts of a decoder layer
     head                          log-probabilities without holding all the logits
     scoring, decoding             losses without a gradient, and generation
+    label_tree, continuations     the probabilities of labels, by a search over their tokens
     cpu, randomness, parallel     threads and heap, seeding, and several processes
     verifying, trial_child        checks of the fast step against the stock one, and of a device's kernels
 """
