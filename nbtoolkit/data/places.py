@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -46,7 +47,6 @@ class Places:
 
     def __init__(self, texts: pa.ChunkedArray) -> None:
         self.texts = texts
-        self._has_one_source: bool | None = None
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -55,14 +55,17 @@ class Places:
         return _parsed(self.texts[int(index)].as_py())
 
     def __iter__(self) -> Iterator[Place]:
-        return (_parsed(text.as_py()) for text in self.texts)
+        return map(_parsed, self.texts.to_pylist())
+
+    @functools.cached_property
+    def sources(self) -> set[str]:
+        """The files, or other sources, that the rows come from."""
+        return {place.source for place in self}
 
     def named(self, indices: Indices) -> str:
         """These rows' places, as in "lines 5, 11". If the data has several files, each place has its file's name."""
-        if self._has_one_source is None:
-            self._has_one_source = all(place.source == first.source for first in [self[0]] for place in self)
         places = list(dict.fromkeys(self[index] for index in indices))
-        if not self._has_one_source:
+        if len(self.sources) > 1:
             return "; ".join(map(str, places))
         if len(places) == 1:
             return places[0].short

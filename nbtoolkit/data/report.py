@@ -62,6 +62,8 @@ class Report:
     test_rows_in_train: int | None = None
     already_shown: Origin | None = None
     """An origin whose warnings the user saw when the rows were loaded. The displays do not spell them out again."""
+    not_checked: str = ""
+    """What a preview has not looked for, so as to appear quickly."""
 
     @classmethod
     def of(cls, data: Data) -> Report:
@@ -204,6 +206,8 @@ class Report:
             ("Empty or missing answer", f"{self.count('empty_answers'):,}"),
             ("Duplicates", f"{self.count('duplicates'):,}{near}"),
         ]
+        if self.not_checked:
+            lines.append(("Left to the audit", f"{self.not_checked}, because the data is large"))
         if self.origin.harmless:
             lines.append(("Not trained on", self.origin.harmless))
         if self.test_rows is not None:

@@ -11,7 +11,8 @@ import pytest
 
 import nbtoolkit as nbt
 from nbtoolkit.cli import main
-from nbtoolkit.data import load_data
+from nbtoolkit.data import auditing, load_data
+from nbtoolkit.data.report import Report
 from tests.data.forms import write
 
 INSTRUCTION = "You are a careful assistant at the help desk of a large bank, and you read each message twice. " * 3
@@ -44,6 +45,8 @@ COPIES = [
     ("Why was my transfer declined today?", "Why was my trasnfer declined today?"),
     ("Why was my transfer declined today?", "Why was my transfr declined today?"),
     ("Why was my transfer declined today?", "Why was my tranxfer declined today?"),
+    ("Why was my transfer declined?", "Hi there, why was my transfer declined? Thanks a lot :)"),
+    ("Has my refund appeared?", "Has my refund apxeared?"),
     ("Café au lait", "Cafe\u0301 au\u200b lait"),
     ("Почему мой перевод снова был отклонён?", "почему мой пеервод снова был отклонён"),
     ("मेरा कार्ड अभी तक क्यों आया", "मेरा  कार्ड अभी तक क्यों आया।"),
@@ -56,6 +59,8 @@ COPIES = [
 DIFFERENT = [
     ("What is 12 + 3?", "What is 12 + 4?"),
     ("What is 12 - 3?", "What is 12 * 3?"),
+    ("if a != b", "if a = b"),
+    ("It came today :)", "It came today :("),
     ("Add 1 2", "Add 12"),
     ("How do I sort a list in C#?", "How do I sort a list in C?"),
     ("What is the capital of Iran?", "What is the capital of Iraq?"),
@@ -87,6 +92,18 @@ def test_one_meaningful_word_makes_another_prompt(first, second, before):
     for answer in ("yes", "no"):
         found = nbt.audit(rows((before + first, "yes"), (before + second, answer), (before + "Hm", "no")))
         assert not found.duplicates and not found.conflicts
+
+
+def test_a_typo_of_a_short_word_is_known_by_the_rows_that_spell_it_right():
+    found = nbt.audit(rows(("Can I top up my card?", "a"), ("My top up failed", "b"), ("Can I tox up my card?", "a")))
+    assert found.duplicates == [[0, 2]]
+
+
+def test_json_records_are_no_rare_or_misspelt_labels_and_their_order_of_keys_does_not_count():
+    names = ["Hanna"] * 12 + ["Hannah", "Ben", "Ben"]
+    pairs = [(f"Order {n} is for {name}", json.dumps({"name": name, "paid": True})) for n, name in enumerate(names)]
+    found = nbt.audit(rows(*pairs, (pairs[0][0], '{"paid":true,"name":"Hanna"}')))
+    assert [finding.kind for finding in found.findings] == ["duplicates"] and found.duplicates == [[0, 15]]
 
 
 def test_among_rows_of_one_template_only_the_planted_copies_are_found():
@@ -145,9 +162,20 @@ def test_a_leak_is_known_under_another_system_prompt_or_template_and_in_an_earli
     cells = [{"q": "Where is my card?", "a": "cards"}, {"q": "Who are you?", "a": "other"}]
     train = load_data(cells, prompt="Ticket: {q}", response="a", system="Sort it.")
     assert nbt.audit(train, load_data(cells[1:], prompt="q", response="a", system="Be brief.")).leaks == [0]
+    mixed = nbt.mix([train, rows(("Another thing", "no"))])
+    assert nbt.audit(mixed, train[1:]).leaks == [0] and nbt.audit(train[1:], mixed).leaks == [1]
     turns = zip(itertools.cycle(["user", "assistant"]), ["Who are you?", "A bot.", "Why?", "Just so."])
     chat = [{"messages": [{"role": role, "content": text} for role, text in turns]}]
     assert nbt.audit(chat, rows(("Why?", "So."), ("who are you", "Me."))).leaks == [1]
+
+
+@pytest.mark.parametrize("limit", ["_MOST_BYTES_FOR_EDITS", "_MOST_BYTES_IN_A_PREVIEW"])
+def test_the_preview_of_large_data_says_what_it_has_not_looked_for(monkeypatch, limit):
+    data = rows(*tickets(9))
+    assert "Left to the audit" not in repr(auditing.with_cheap_checks(Report.of(data), data, None))
+    monkeypatch.setattr(auditing, limit, 10)
+    report = auditing.with_cheap_checks(Report.of(data), data, data[:2])
+    assert "Left to the audit" in repr(report) and (report.test_rows, report.test_rows_in_train) == (2, 2)
 
 
 FILE = 'prompt,response\n"Two\nlines",a\n\n=1+<b>,b\nsky,a\n"two LINES",a\nsea,b\n=1+<b>,a\n'

@@ -35,6 +35,12 @@ def test_weights_are_met_by_repeating_and_no_row_is_lost():
     assert mixed == nbt.mix(sets, [3, 1, 0]) and "are repeated to 10" in repr(mixed)
 
 
+@pytest.mark.parametrize("stratify", [False, True])
+def test_the_copies_of_a_repeated_row_stay_on_one_side_of_a_split(stratify):
+    train, test = nbt.mix([rows("a", 40, system="S"), rows("b", 10)], [1, 1]).split(test_size=0.3, stratify=stratify)
+    assert answers(test)["b"] and not [row for row in test if row in list(train)]
+
+
 @pytest.mark.parametrize("weights", [[1], [1, -1], [0, 0], [1, float("nan")], "12", 2, [1, "2"], [1, 1e-300]])
 def test_bad_weights_are_refused(weights):
     with pytest.raises(nbt.ToolkitError, match="weights"):

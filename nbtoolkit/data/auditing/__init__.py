@@ -16,7 +16,7 @@ import numpy as np
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.data.auditing.findings import Audit, AuditFinding, FoundRow
 from nbtoolkit.data.auditing.labels import FEWEST_ROWS, Suspects, likely_wrong, rare_labels, usual_spellings
-from nbtoolkit.data.auditing.repeats import Repeats, texts_of
+from nbtoolkit.data.auditing.repeats import Repeats, record_in, texts_of
 from nbtoolkit.data.chat.row_kinds import RowKinds, is_short
 from nbtoolkit.data.loading import load_for_any
 from nbtoolkit.data.messages import say
@@ -61,10 +61,12 @@ def audit(data: object, held_out: object = None, *, progress: Listener = ignore)
 def with_cheap_checks(report: Report, train: Data, test: Data | None) -> Report:
     """A preview's report with the audit's findings, but for the wrong labels, which take a classifier."""
     size = train.size_in_bytes + (test.size_in_bytes if test else 0)
-    if test is not None:
-        report = replace(report, test_rows=len(test), test_rows_in_train=count_overlap(train, test))
+    report = replace(report, test_rows=None if test is None else len(test))
     if size > _MOST_BYTES_IN_A_PREVIEW:
-        return report
+        overlap = None if test is None else count_overlap(train, test)
+        return replace(report, test_rows_in_train=overlap, not_checked="Near copies, conflicts and labels")
+    if size > _MOST_BYTES_FOR_EDITS:
+        report = replace(report, not_checked="Copies with small edits")
     result = _Auditor(train, test, finds_edits=size <= _MOST_BYTES_FOR_EDITS).result()
     rows = {
         "near_duplicates": np.setdiff1d(result.to_drop("duplicates"), report.findings.get("duplicates", [])),
@@ -82,22 +84,28 @@ class _Auditor:
     def __init__(self, train: Data, test: Data | None, *, finds_edits: bool) -> None:
         self._train = train
         self._test = train[:0] if test is None else test
-        self._rows = texts_of(train, train.usual_system)
+        # Either side may hold the other's template as plain words, as a mix of several sets does.
+        templates = [train.origin.prompt_template, self._test.origin.prompt_template]
+        self._rows = texts_of(train, train.usual_system, templates)
         # The test rows may have a system prompt of their own, and still ask what was trained.
         test_system = self._test.usual_system
-        self._test_rows = texts_of(
-            self._test, train.usual_system if test_system in train.system_prompts else test_system
-        )
+        shared_system = train.usual_system if test_system in train.system_prompts else test_system
+        self._test_rows = texts_of(self._test, shared_system, reversed(templates))
 
         answers = [row.answer.strip() for row in self._rows]
         has_labels = RowKinds.of({"messages": [say("assistant", answer)]} for answer in answers).labels
         self._labels = {index: answer for index, answer in enumerate(answers) if has_labels and is_short(answer)}
-        self._usual = usual_spellings(Counter(self._labels.values()))
+        # A model puts a record together from its fields, so one that is rare, or near another, is no fault.
+        given = Counter(self._labels.values())
+        records = {label: label for label in given if record_in(label)}
+        self._usual = records | usual_spellings(
+            Counter({label: given[label] for label in given if label not in records})
+        )
         self._counts = Counter(self._usual[label] for label in self._labels.values())
-        self._rare = rare_labels(self._counts)
+        self._rare = {label: count for label, count in rare_labels(self._counts).items() if label not in records}
         self._repeats = Repeats(self._rows, self._test_rows, self._usual, finds_edits=finds_edits)
         self._suspects = Suspects({}, agreement=0)
-        self._names_files = len({place.source for place in itertools.chain(train.places, self._test.places)}) > 1
+        self._names_files = len(train.places.sources | self._test.places.sources) > 1
 
         self.notes = [] if test is not None else ["No test rows were given, so leaks were not looked for."]
         if not self._labels:

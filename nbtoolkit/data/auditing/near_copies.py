@@ -1,4 +1,4 @@
-"""AuditFinding the texts that are copies of one another but for small edits, in a time that grows about linearly.
+"""Finding the texts that are copies of one another but for small edits, in a time that grows about linearly.
 
 A few candidates are found for each text, and each such pair is then compared token by token. How much may differ
 depends on the words that are a text's own: those of a template, which many texts share, do not count. So two short
@@ -10,7 +10,8 @@ from __future__ import annotations
 import difflib
 import functools
 import itertools
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,10 +21,16 @@ from nbtoolkit.data.auditing.spelling import FILLERS, Tokens, corrections, is_de
 from nbtoolkit.data.chat.row_kinds import word_count
 
 # An edit's cost is the number of own words that a text needs, for the edit to be a small one.
+_LIKELY_TYPO_COST = 3
 _TYPO_COST = 5
 _WORD_COST = 10  # For each word that is added or dropped. Replacing one is both.
 _DECISIVE_COST = 40
 _WORDS_AROUND_A_SLIP = 4
+_LONG_WORD = 6  # A shorter word is often one edit from another, as "Iran" is from "Iraq".
+_POLITE_PHRASE = re.compile(
+    r"\b((hi|hello|hey) (there|team|all)|good (morning|afternoon|evening)|你 好|please (help( me)?|advise)"
+    r"|(many )?(thank you|thanks)( a lot| so much| very much| in advance)?)\b"
+)
 
 # A run of so many tokens that so many texts have is part of a template.
 _TEMPLATE_TOKENS = 6
@@ -78,7 +85,8 @@ class _Comparer:
 
     def __init__(self, texts: Sequence[Tokens]) -> None:
         self._texts = texts
-        self._corrections = corrections(texts)
+        self._texts_with = Counter(token for tokens in texts for token in dict.fromkeys(tokens))
+        self._corrections = corrections(self._texts_with)
         self._is_own = _own_tokens(texts)
         words_in = functools.cache(word_count)
         self._words = [sum(map(words_in, tokens)) for tokens in texts]
@@ -141,15 +149,17 @@ class _Comparer:
         if decisive:
             return _DECISIVE_COST * decisive + _WORD_COST * (len(removed + added) - decisive)
         if old and new and is_one_edit(old, new):
-            may_be_another_word = len(old) == len(new) < 6  # Such as "Iran" and "Iraq".
-            return _WORD_COST if may_be_another_word else _TYPO_COST
+            rarer, commoner = sorted(self._texts_with[word] for word in (old, new))
+            is_long = len(old) >= _LONG_WORD
+            if rarer <= 1 and (commoner > 1 or is_long) and in_both.isdisjoint((old, new)):
+                return _LIKELY_TYPO_COST
+            return _TYPO_COST if is_long or len(old) != len(new) else _WORD_COST
         return _WORD_COST * len(removed + added)
 
 
 def _are_fillers(removed: Tokens, added: Tokens) -> bool:
     """Whether only polite words come or go."""
-    words = " ".join(removed + added).replace("thank you", "thanks").replace("你 好", "hello")
-    return FILLERS.issuperset(words.split())
+    return FILLERS.issuperset(_POLITE_PHRASE.sub("", " ".join(removed + added)).split())
 
 
 def _is_unspaced(tokens: Tokens) -> bool:

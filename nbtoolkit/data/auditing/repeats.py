@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from nbtoolkit.data.auditing.spelling import Tokens, key_of, tokens_of
 from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.chat.pairs import pair_in
 from nbtoolkit.data.messages import ChatMessage, is_answer, prompt_end
+from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import sorted_json
 from nbtoolkit.data.rows import Data
 
@@ -33,17 +36,20 @@ class RowTexts(NamedTuple):
     """The prompts of a conversation's earlier answers."""
 
 
-def texts_of(data: Data, shared_system: str | None) -> list[RowTexts]:
-    """Each row's texts. What all prompts share is left out: this system prompt, and the words around a template."""
-    template = data.origin.prompt_template
+def texts_of(data: Data, shared_system: str | None, templates: Iterable[PromptTemplate | None]) -> list[RowTexts]:
+    """Each row's texts. What many prompts share is left out: this system prompt, and the words around a template."""
+    worded = [template for template in templates if template and not template.is_one_column]
+
+    def bare(prompt: str) -> str:
+        return next((template.without_its_words(prompt) for template in worded if template.matches(prompt)), prompt)
 
     def written(messages: list[ChatMessage]) -> str:
         texts = []
         for message in messages:
             if message["role"] == "assistant":
                 texts.append(final_form(message).scored)
-            elif message["role"] == "user" and template and not template.is_one_column:
-                texts.append(template.without_its_words(message["content"]))
+            elif message["role"] == "user":
+                texts.append(bare(message["content"]))
             elif message["role"] != "system" or message["content"] != shared_system:
                 texts.append(message["content"])
         return "\n".join(texts)
@@ -66,6 +72,15 @@ def texts_of(data: Data, shared_system: str | None) -> list[RowTexts]:
         earlier = tuple(tools + written(messages[:turn]) for turn in answers[:_EARLIER_ANSWERS] if turn < end)
         rows.append(RowTexts(tools + written(messages[:end]), answer, rejected, earlier))
     return rows
+
+
+def record_in(answer: str) -> str | None:
+    """The answer with its keys in order, if it is a JSON object of several fields."""
+    if answer.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            fields = json.loads(answer)
+            return sorted_json(fields) if len(fields) > 1 else None
+    return None
 
 
 class _TextPool:
@@ -110,6 +125,7 @@ class Repeats:
         self._train = range(len(train))
         self._pool = _TextPool((row.prompt for row in self._rows), finds_edits=finds_edits)
         self.prompts = self._pool.merged(copy for copy in self._pool.copies if copy.means_the_same)
+        self._prompt_of = dict(zip(self._pool.numbers, self.prompts, strict=True))  # By a number of the pool.
         similar_prompts = self._pool.merged(self._pool.copies)
         repeated = list(itertools.chain.from_iterable(_groups(range(len(self._rows)), similar_prompts)))
         self.answers, self._rejected = self._number_answers(repeated, labels, finds_edits)
@@ -126,7 +142,8 @@ class Repeats:
         """By row, a number for its answer and one for its rejected answer. Near copies share a number."""
         owners = list(itertools.product(indices, (1, 2)))
         texts = [str(self._rows[index][field]) for index, field in owners]
-        pool = _TextPool((labels.get(text, text) for text in texts), finds_edits=finds_edits and not labels)
+        compared = (record_in(text) or labels.get(text, text) for text in texts)
+        pool = _TextPool(compared, finds_edits=finds_edits and not labels)
         # One changed word is a small edit of prose, but makes JSON or a tool call another answer.
         exact = {number for number, text in zip(pool.numbers, texts, strict=True) if text.rstrip().endswith(_CLOSERS)}
         numbers = pool.merged(copy for copy in pool.copies if copy.means_the_same or exact.isdisjoint(copy[:2]))
@@ -143,9 +160,8 @@ class Repeats:
         for index, prompt in enumerate(self.prompts):
             answers = self.answers.get(index), self._rejected.get(index)
             links.append((first_rows[prompt].setdefault(answers, index), index))
-        prompt_of = dict(zip(self._pool.numbers, self.prompts, strict=True))
         for copy in self._pool.copies:
-            first, second = first_rows[prompt_of[copy.first]], first_rows[prompt_of[copy.second]]
+            first, second = first_rows[self._prompt_of[copy.first]], first_rows[self._prompt_of[copy.second]]
             if first is not second:
                 links += [(first[answers], second[answers]) for answers in first.keys() & second.keys()]
         return components(len(self._rows), links)
@@ -164,14 +180,13 @@ class Repeats:
         """A test row leaks if its prompt is trained with any answer, or a similar prompt with its own answer."""
         by_prompt = defaultdict(list)
         by_copy = defaultdict(list)
-        prompt_of = dict(zip(self._pool.numbers, self.prompts, strict=True))
         for index in self._train:
             by_prompt[self.prompts[index]].append(index)
             by_copy[copies[index]].append(index)
             for earlier in self._rows[index].earlier_prompts if len(self._rows) > len(self._train) else ():
                 number = self._pool.by_key.get(key_of(tokens_of(earlier)))
                 if number is not None:
-                    by_prompt[prompt_of[number]].append(index)
+                    by_prompt[self._prompt_of[number]].append(index)
         found: dict[tuple[int, int], list[int]] = {}  # Test rows that are equal share one list.
         for test_index, index in enumerate(range(len(self._train), len(self._rows))):
             key = self.prompts[index], copies[index]

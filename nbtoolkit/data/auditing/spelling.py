@@ -15,7 +15,7 @@ Tokens = tuple[str, ...]
 """Words, numbers and symbols in lower case. In a script without spaces, each character is a token."""
 
 FILLERS = frozenset(
-    "a an the just please pls plz kindly thanks thank thx hi hello hey ok okay um "  # noqa: SIM905
+    "a an the just please pls plz kindly thanks thank thx hi hello hey ok okay um asap "  # noqa: SIM905
     "bitte danke hallo merci bonjour svp gracias hola obrigado obrigada grazie ciao пожалуйста спасибо "
     "请 請 谢 謝 吗 嗎 呢 吧 啊 呀 了 的".split()
 )
@@ -23,7 +23,7 @@ FILLERS = frozenset(
 _NEGATIONS = frozenset(
     "no not never none nor without cannot cant dont doesnt didnt isnt arent wasnt werent hasnt havent wont "  # noqa: SIM905
     "wouldnt couldnt shouldnt nicht nie kein keine ohne ne pas jamais sans non nunca sin não niet не нет без "
-    "不 没 沒 无 無 未 别 別 非 안 못 नहीं".split()
+    "不 没 沒 无 無 未 别 別 非 안 못 नहीं != :( :-(".split()
 )
 _NUMBER_WORDS = frozenset(
     "zero one two three four five six seven eight nine ten eleven twelve twenty thirty hundred thousand million "  # noqa: SIM905
@@ -86,9 +86,8 @@ def neighbours(words: Iterable[str], among: Iterable[str]) -> Iterator[tuple[str
         yield from ((word, other) for other in dict.fromkeys(near) if is_one_edit(word, other))
 
 
-def corrections(texts: Iterable[Tokens]) -> dict[str, str]:
-    """The likely typos in these texts, each with its word. A typo is rare, and one edit from a common word."""
-    counts = Counter(token for tokens in texts for token in dict.fromkeys(tokens))
+def corrections(counts: Counter[str]) -> dict[str, str]:
+    """Each likely typo with its word, by how many texts have each. A typo is rare, and one edit from a common one."""
     words = [word for word, _ in counts.most_common() if len(word) <= _LONGEST_WORD and not word[0].isdigit()]
     # Most short words have another real word as a neighbour, so they need more evidence.
     least = {word: _KNOWN_WORD_TEXTS if len(word) > 4 else _SHORT_KNOWN_WORD_TEXTS for word in words if len(word) > 2}
@@ -122,5 +121,5 @@ def _patterns() -> tuple[re.Pattern[str], re.Pattern[str]]:
     single = f"{unspaced}{symbols}\U0001f000-\U0001faff{_OPERATORS}"
     number = r"\d+(?:[.,:]\d+)*"
     minus = r"-(?=\s*\d)|(?<=\b\w)-(?!\w)"  # As in "5 - 3" or the grade "a-".
-    token = rf"{number}|{minus}|[^\s\d{punctuation}{single}]+|(?!\u30fb)[{single}]"
+    token = rf"{number}|{minus}|!=|:-?\((?!\S)|[^\s\d{punctuation}{single}]+|(?!\u30fb)[{single}]"
     return re.compile(f"['`\u2019\ufe0f{invisible}]"), re.compile(token)
