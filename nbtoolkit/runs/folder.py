@@ -42,6 +42,7 @@ REWARDS = "rewards.json"
 TRAINED_ROWS = "trained_rows.safetensors"
 REPLAY = "replay.json"
 EVALUATIONS = "evaluations"
+NAME = "name.txt"
 OWN_NAMES = (
     RECORD,
     RECIPE,
@@ -55,7 +56,7 @@ OWN_NAMES = (
     TRAINED_ROWS,
     REPLAY,
     EVALUATIONS,
-    "name.txt",
+    NAME,
     "samples.json",
 )
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -12,9 +12,8 @@ from pathlib import Path, PureWindowsPath
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import write_text, writing
 from nbtoolkit.data.records import shortened
-from nbtoolkit.runs.folder import RunRecord
+from nbtoolkit.runs.folder import NAME, RunRecord
 
-NAME = "name.txt"
 LONGEST_NAME = 60
 
 

@@ -24,7 +24,7 @@ from tests import tiny
 from tests.data import templates
 from tests.devices import GPUS
 from tests.methods import rewards, stock
-from tests.pipeline import SYSTEM, Events, colours, interrupt, loaded, trained, weights_of
+from tests.pipeline import SYSTEM, Events, colours, interrupt, loaded, numbered, trained, weights_of
 from tests.training import children
 
 REPLAY = {"replay": 0.25, "verify": False}
@@ -238,6 +238,17 @@ def test_answers_of_format_1_are_read():
     first, second = replayed_answers.read(Path(), "fingerprint")
     assert (first.prompt, first.row.input_ids.tolist(), second.row.trained.sum()) == ("I'm bored.", [1, 7, 8, 9, 2], 3)
     assert replayed_answers.read(Path(), "another run's") is None
+
+
+def test_a_stored_run_with_replay_and_a_name_goes_on(no_more_answers):
+    """Never to be regenerated: it was stopped after step 2 of 6, and its release went on to these losses."""
+    shutil.copytree(Path(__file__).with_name("format_1") / "model", "model")
+    shutil.copytree(Path(__file__).with_name("replay_format_3"), ".", dirs_exist_ok=True)
+    (stored,) = nbt.list_runs("interrupted")
+    no_more_answers()
+    run = nbt.train(nbt.load(stored.recipe, progress=None), numbered(9, 3), progress=None)
+    assert (run.directory, run.name, run.record.auto_rules) == (stored.directory, "Grüße, with replay", 2)
+    assert run.losses[2:] == pytest.approx([5.266846, 5.158313, 5.057437, 5.016941], rel=1e-5)
 
 
 def test_a_sweep_varies_it(tiny_model, whole):

@@ -1,4 +1,6 @@
+import shutil
 import threading
+from pathlib import Path
 
 import nbtoolkit as nbt
 from nbtoolkit.events import Note, Step, TrainingStarted
@@ -17,6 +19,14 @@ def test_it_shows_progress_time_left_speed_and_the_curve():
     assert dashboard.gauge.predicted_peak == 2**30 and "&lt;script&gt;" in dashboard.notes.value
     dashboard.finish()
     assert repr(dashboard).startswith("Stopped") and "when training ended" in repr(dashboard.gauge)
+
+
+def test_stored_samples_of_format_1_are_shown():
+    shutil.copy(Path(__file__).with_name("samples_format_1.json"), "samples.json")
+    dashboard = Dashboard()
+    dashboard(TrainingStarted(".", "cpu", 2))
+    dashboard.finish()
+    assert "Blau, &lt;b&gt;grün" in dashboard.samples.value
 
 
 def test_the_buttons_stop_and_resume_a_background_run(tiny_model):
