@@ -45,7 +45,7 @@ _DETECT = ("Find the column by its name", None)
 _NO_PROMPT = ("None: the answer is plain text", "")
 _NO_ANSWER = ("None: prompts alone, for GRPO", "")
 
-ENCODING_HINT = "Found automatically. If letters look wrong, type one, such as cp1250"
+ENCODING_HINT = "Optional: if letters look wrong, try utf-8 or cp1250"
 
 _RECORDS_SHOWN = 3
 _COLUMNS_SHOWN = 30

@@ -110,7 +110,9 @@ class Download(Panel):
             f'<a href="{_address(file)}" download="{html.escape(file.name)}" style="{_LINK_STYLE}">'
             f"Download {markup.escape(self._label)}</a>"
         )
-        size = markup.tag("span", f" ({format_bytes(file.stat().st_size)})", style="opacity:.75")
+        byte_count = file.stat().st_size
+        amount = format_bytes(byte_count) if byte_count >= 1024 else f"{byte_count:,} bytes"
+        size = markup.tag("span", f" ({amount})", style="opacity:.75")
         content = markup.tag("div", markup.Html(link), size, style="line-height:26px")
         self._output.outputs = ({"output_type": "display_data", "data": {"text/html": content}, "metadata": {}},)
         set_visible(self.button, False)

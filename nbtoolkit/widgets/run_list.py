@@ -34,7 +34,7 @@ _COMPARED_SETTINGS = (
 _USUAL_SETTINGS = ("learning_rate", "lora_rank", "quantization")
 _NOT_EVALUATED = "not evaluated"
 _GO_BY_SCORE = "A lower loss need not mean better answers. Evaluate the runs, and compare their scores."
-_OTHER_ROWS = "Figures with different letters were measured on different rows or by another method, and do not compare."
+_OTHER_ROWS = "Figures with different letters do not compare: they come from different rows, prompts or methods."
 
 _Columns = dict[str, Sequence[str]]
 """A table's columns by title, each with one cell for each run."""
@@ -136,7 +136,7 @@ class RunTable:
             "Method": [run.method.upper() for run in runs],
             "Score": scores,
             "What differs": [self._differences(number, labels or {}) for number in range(len(runs))],
-            "Held-out loss": self._loss_column(),
+            markup.tag("span", "Held-out loss", style="white-space:nowrap"): self._loss_column(),
         }
         remarks = [markup.notice("info", remark) for remark in self.remarks()]
         return markup.tag("div", markup.table(*_rows_and_header(columns)), *remarks)

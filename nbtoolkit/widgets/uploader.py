@@ -110,7 +110,7 @@ class Uploader(ipywidgets.HBox):
             with staged(path) as scratch:
                 scratch.write_bytes(content)
             self._receive(str(path))
-            set_notice(self.line, "ok", f"Uploaded {file_name} ({format_bytes(len(content))}).")
+            set_notice(self.line, "ok", f"Uploaded {file_name}.")
 
 
 class _UploadLine(ipywidgets.HTML):

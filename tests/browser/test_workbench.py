@@ -88,7 +88,7 @@ class Bench:
 
     def copy(self):
         self.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-        self.button("Copy").first.click()
+        self.button("Copy").last.click()
         expect(self.button("Copied")).to_have_count(1)
         return self.page.evaluate("navigator.clipboard.readText()")
 
@@ -231,7 +231,7 @@ def test_the_held_out_curve_before_and_after_and_the_verdict(bench):
     bench.shows("On 8 rows the model is better")
     bench.shows(re.compile(r"Before\s+After\s+Change\s+95% interval"))
     bench.shows("Without fine-tuning")
-    bench.shows("confidence")
+    expect(bench.area.get_by_alt_text("Accuracy against coverage")).to_be_visible()
     lines = ROWS.splitlines()
     rows = bench.downloaded_rows("all answers")
     assert len(rows) == 8 and all(lines[int(row["line"]) - 1].endswith(row["expected"]) for row in rows)
@@ -313,7 +313,7 @@ def test_a_file_is_labelled_with_the_confidence_and_downloaded(bench):
     bench.upload("new.csv", "id,note,question\n1,a,3: what colour is grass?\n2,b,\n3,c,4: what colour is coal?\n")
     bench.shows("The first rows of new.csv")
     bench.choose("Prompt", "question")
-    bench.choose("Wanted accuracy", "80%")
+    bench.choose("Accuracy goal", "80%")
     bench.click("Label the file")
     bench.shows('Done · Labelled 2 rows with the run "<b>rank 8</b>"')
     rows = bench.downloaded_rows("new-labelled.csv")

@@ -47,7 +47,7 @@ from nbtoolkit.widgets.workbench.data_choice import (
 from nbtoolkit.widgets.workbench.step import ATTENTION, DONE, TO_DO, StepStatus, WorkbenchStep
 
 _HOLD_OUT_OPTIONS = {
-    HOLD_OUT_AUTO: "About a tenth of the rows, at most 200",
+    HOLD_OUT_AUTO: "Automatic: a tenth to a fifth of the rows, at most 200",
     **{share: f"{share} of the rows" for share in SHARES},
     HOLD_OUT_FILE: "A test file",
     HOLD_OUT_NOTHING: "Nothing",

@@ -62,6 +62,7 @@ class EvaluateStep(WorkbenchStep):
         self._run_picker = run_picker
         self._data = data
         self.test_on = labelled(ipywidgets.Dropdown, "Test on")
+        self._file_in_test_on = ""
         self._description = hidden_line()
         self.curve = hidden_line()
         self._version_in_curve: object = None
@@ -145,13 +146,13 @@ class EvaluateStep(WorkbenchStep):
         """Say which rows are used, and offer the choice where the run has rows of its own beside the test file."""
         test_source = self._data.held_out.choice.test_source
         note = RunNote.of(run) if run else None
-        has_choice = bool(test_source and note and note.test_digest and note.choice.test_source != test_source)
-        options = (
-            (f"The test file {Path(test_source).name}", _TEST_FILE),
-            ("The rows that were held out from this run", _OWN_ROWS),
-        )
-        if has_choice and options != tuple(self.test_on.options):
-            self.test_on.options = options
+        has_choice = _has_other_rows(note, test_source)
+        if has_choice and test_source != self._file_in_test_on:
+            self._file_in_test_on = test_source
+            self.test_on.options = (
+                (f"The test file {Path(test_source).name}", _TEST_FILE),
+                ("The rows that were held out from this run", _OWN_ROWS),
+            )
             self.test_on.value = _TEST_FILE
         set_visible(self.test_on, has_choice)
         test = self._test_rows(run) if run else None
@@ -166,17 +167,10 @@ class EvaluateStep(WorkbenchStep):
         held_out = self._data.held_out
         test_source = held_out.choice.test_source
         note = RunNote.of(run)
-        has_own_rows = note is not None and bool(note.test_digest)
-        # The dropdown has no say where it is hidden, or is about another test file.
-        wants_own_rows = (
-            self.test_on.value == _OWN_ROWS
-            and self.test_on.options[0][0] == f"The test file {Path(test_source).name}"
-            and note is not None
-            and note.choice.test_source != test_source
-        )
-        if test_source and not (has_own_rows and wants_own_rows):
+        wants_own_rows = self.test_on.value == _OWN_ROWS and self._file_in_test_on == test_source
+        if test_source and not (wants_own_rows and _has_other_rows(note, test_source)):
             return self._test_file_for(run, note)
-        if note and has_own_rows:
+        if note and note.test_digest:
             name = Path(note.choice.test_source or note.choice.source).name
             return _TestRows(note.test_digest, f"It is tested on the rows of {name} that were held out from it.")
         rows = held_out.split.test if held_out.split else None
@@ -231,6 +225,11 @@ class EvaluateStep(WorkbenchStep):
                 "that were held out are lost. In the step Data, choose a test file."
             )
         return rows
+
+
+def _has_other_rows(note: RunNote | None, test_source: str) -> bool:
+    """Whether a test file is chosen, and other rows were held out from the run."""
+    return bool(test_source and note and note.test_digest and note.choice.test_source != test_source)
 
 
 def _columns_in(arguments: LoadArguments) -> LoadArguments:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ class ExportStep(WorkbenchStep):
 
     def draw(self) -> None:
         set_notice(self._outcome, "warning", self._question)
-        self.buttons["Export"].button_style = "" if self._question else "primary"
+        self.buttons["Export"].button_style = "" if self._question or self._written else "primary"
         for label in ("Replace", "Cancel"):
             set_visible(self.buttons[label], bool(self._question))
 
@@ -122,8 +123,13 @@ def _to_take_away(path: Path) -> ipywidgets.VBox:
 
     files = [path, place_beside(path), serving.card_of(path)] if path.is_file() else [path]
     parts = [wrapping_row([Download.of(file) for file in files], grid_gap="0 24px")]
-    if commands := serving.commands_of(path):
+    commands = serving.commands_of(path).splitlines()
+    if commands:
         where = "Put the files into one folder" if path.is_file() else "Unpack the folder"
-        advice = f"{where}, and run this there. {serving.card_of(path).name} shows how to send the model requests."
-        parts.append(ipywidgets.HTML(markup.muted(advice) + copyable(commands)))
+        advice = f"{where}, and serve the model from there. {serving.card_of(path).name} shows how to send it requests."
+        blocks = [markup.muted(advice)]
+        # One server is enough, so each has a block of its own.
+        for program, lines in itertools.groupby(commands, key=lambda line: line.partition(" ")[0]):
+            blocks += [markup.muted(f"With {program}:"), copyable("\n".join(lines))]
+        parts.append(ipywidgets.HTML("".join(blocks)))
     return ipywidgets.VBox(parts)

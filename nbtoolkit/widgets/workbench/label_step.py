@@ -16,6 +16,7 @@ from nbtoolkit.common.messages import message_of
 from nbtoolkit.data.columns import UnclearColumns
 from nbtoolkit.data.prompt_files import PromptFile
 from nbtoolkit.data.records import counted
+from nbtoolkit.evaluation import tasks
 from nbtoolkit.events import Event, Note, Progress
 from nbtoolkit.widgets.base import (
     PAST_THE_LABELS,
@@ -132,7 +133,7 @@ class LabelStep(WorkbenchStep):
         self.confidence = labelled(
             ipywidgets.Checkbox, "Keep to the trained labels, and add the confidence", value=True
         )
-        self.accuracy = labelled(ipywidgets.Dropdown, "Wanted accuracy", options=_ACCURACIES, value=0.95)
+        self.accuracy = labelled(ipywidgets.Dropdown, "Accuracy goal", options=_ACCURACIES, value=0.95)
         self._threshold = hidden_line()
         self.limit = labelled(ipywidgets.BoundedIntText, CONTROL_LABELS["max_new_tokens"], value=256, min=1, max=2**15)
         self.target = labelled(ipywidgets.Text, "Save to", continuous_update=False)
@@ -179,6 +180,8 @@ class LabelStep(WorkbenchStep):
         set_visible(self.accuracy, has_confidences)
         if evaluation and has_confidences:
             text = evaluation.describe_threshold(self.accuracy.value)
+        elif evaluation and evaluation.task != tasks.LABELS:
+            text = "The confidence is the model's probability for its answer, among those of the training rows."
         else:
             text = "Evaluate this run to learn above which confidence its labels can be trusted."
         set_line(self._threshold, indented(markup.muted(text)) if self._classifies else "")

@@ -36,7 +36,7 @@ _SYMBOLS_AND_COLOURS = {
     RUNNING: ("●", markup.BLUE),
     ATTENTION: ("▲", markup.AMBER),
 }
-_USUAL_SUMMARY = 130
+_USUAL_SUMMARY = 220
 _LONGEST_SUMMARY = 300
 _DOUBLE_CLICK = datetime.timedelta(seconds=0.5)
 
@@ -182,7 +182,7 @@ class WorkbenchStep(Panel):
         words = [markup.tag("b", kind, style="font-weight:600"), " · ", markup.prose(_first_sentences(summary))]
         # The height has room for two lines, so that a change of status seldom moves the button under the pointer.
         style = "display:flex;align-items:center;min-height:42px;line-height:1.35;overflow-wrap:anywhere"
-        self.status_line.value = markup.tag("div", mark, markup.tag("div", *words), style=style)
+        self.status_line.value = markup.tag("div", mark, markup.tag("div", *words, style="padding:3px 0"), style=style)
         self.status_line.tooltip = summary
 
     def static_html(self) -> markup.Html:

@@ -117,7 +117,7 @@ class TrainStep(WorkbenchStep):
         if not self._matches_controls(run):
             return StepStatus(TO_DO, _CHANGED)
         if run.advice:
-            return StepStatus(ATTENTION, for_widgets(run.advice))
+            return StepStatus(ATTENTION, f"Finished. {for_widgets(run.advice)}")
         summary = f"Finished · step {len(run.history):,} of {run.record.total_steps:,}"
         if run.held_out_loss is not None:
             summary += f" · held-out loss {run.held_out_loss:.3f}"
@@ -131,7 +131,8 @@ class TrainStep(WorkbenchStep):
         paused = self.paused_run
         latest = self.latest_run
         self.buttons["Train"].disabled = self._session.is_training
-        self.buttons["Train"].button_style = "" if paused else "primary"
+        is_trained = latest is not None and self._matches_controls(latest)
+        self.buttons["Train"].button_style = "" if paused or is_trained else "primary"
         set_visible(self.buttons["Resume"], paused is not None)
         set_line(self._advice, self._advice_html(paused, latest))
         self._draw_dashboard(latest)
