@@ -27,7 +27,7 @@ def test_a_run_of_format_2_keeps_its_held_out_rows_where_prompts_repeat(bench, n
     paused = click(bench, "Train")
     bench.close()
     note = json.loads((paused.directory / "workbench.json").read_text())
-    del note["choice"]["by_prompt"]
+    del note["choice"]["by_prompt"], note["choice"]["dropped"], note["rows"]
     (paused.directory / "workbench.json").write_text(json.dumps(note))
     (paused.directory / "trained_rows.safetensors").unlink()
 
