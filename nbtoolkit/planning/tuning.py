@@ -14,6 +14,7 @@ from nbtoolkit.data import Examples, Tokenized
 from nbtoolkit.data.records import counted
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.base import UsualLength
+from nbtoolkit.methods.replay import rows_per_epoch
 from nbtoolkit.planning.workload import total_steps
 from nbtoolkit.recipe import Recipe
 
@@ -90,10 +91,11 @@ def weak_training_warning(settings: Recipe, width: int, examples: Examples | Non
     if examples is None:
         return None
     rate = float(settings.learning_rate)
-    steps = total_steps(settings, len(examples))
+    steps = total_steps(settings, rows_per_epoch(settings.replay, len(examples)))
+    steps_of_task = total_steps(settings, len(examples))  # Those that replay adds teach it nothing.
     usual_rate = usual_learning_rate(settings.method, settings.lora_alpha, width)
     too_few_steps = method_named(settings.method).usual_length(examples).too_few_steps
-    share_of_enough = rate * steps / (usual_rate * too_few_steps)
+    share_of_enough = rate * steps_of_task / (usual_rate * too_few_steps)
     if share_of_enough >= 1:
         return None
     if settings.start_from:
@@ -109,7 +111,7 @@ def weak_training_warning(settings: Recipe, width: int, examples: Examples | Non
 def _how_to_train_more(settings: Recipe, examples: Examples, steps: int, usual_rate: float) -> str:
     unlimited = settings.replace(max_steps=None)
     usual_epochs, _ = _auto_epochs(unlimited, examples)
-    usual_steps = total_steps(unlimited.replace(epochs=usual_epochs), len(examples))
+    usual_steps = total_steps(unlimited.replace(epochs=usual_epochs), rows_per_epoch(settings.replay, len(examples)))
     to_auto = []
     if float(settings.learning_rate) < usual_rate:
         to_auto.append(_rate_to_auto(usual_rate))

@@ -125,6 +125,11 @@ def test_the_plan_counts_the_replayed_rows_and_keeps_the_epochs(tiny_model):
     assert planned(tiny_model(), None, replay=0.5).seconds > planned(tiny_model(), None).seconds
 
 
+def test_the_warning_of_too_little_training_counts_the_plans_steps(tiny_model):
+    plan = planned(tiny_model(), colours(88), epochs=1, replay="auto")
+    assert plan.steps == 13 and any(warning.startswith("13 steps at a learning rate") for warning in plan.warnings)
+
+
 def test_the_plan_has_room_to_answer_where_the_steps_need_less(tiny_model):
     few, many = (planned(tiny_model(), colours(), replay=0.9, batch_size=1, max_steps=steps) for steps in (1, 40))
     anatomy = many.blueprint.anatomy
