@@ -11,7 +11,7 @@ import pytest
 
 import nbtoolkit as nbt
 from nbtoolkit.cli import main
-from nbtoolkit.data import auditing, load_data
+from nbtoolkit.data import auditing, load_data, samples
 from nbtoolkit.data.report import Report
 from tests.data.forms import write
 
@@ -140,6 +140,12 @@ def test_labels_that_are_alike_are_not_spellings_and_random_ones_have_no_suspect
     chance = random.Random(0)
     found = nbt.audit(rows(*((prompt, chance.choice(labels)) for prompt, _ in tickets(300))))
     assert not found.spellings and not found.suspects and "could not be looked for" in repr(found)
+
+
+@pytest.mark.parametrize("count", [112, 240])
+def test_a_weak_classifier_names_few_suspects_in_clean_data_and_says_that_it_is_weak(count):
+    found = nbt.audit(load_data(Path(samples.__file__).with_name("tickets_train.jsonl"))[:count])
+    assert len(found.suspects) <= count // 25 and "may have been missed" in repr(found)
 
 
 def test_pairs_plain_text_and_free_text_get_the_checks_that_apply():

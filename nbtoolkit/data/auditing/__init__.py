@@ -15,7 +15,14 @@ import numpy as np
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.data.auditing.findings import Audit, AuditFinding, FoundRow
-from nbtoolkit.data.auditing.labels import FEWEST_ROWS, Suspects, likely_wrong, rare_labels, usual_spellings
+from nbtoolkit.data.auditing.labels import (
+    FEWEST_ROWS,
+    WEAK_AGREEMENT,
+    Suspects,
+    likely_wrong,
+    rare_labels,
+    usual_spellings,
+)
 from nbtoolkit.data.auditing.repeats import Repeats, record_in, texts_of
 from nbtoolkit.data.chat.row_kinds import RowKinds, is_short
 from nbtoolkit.data.loading import load_for_any
@@ -134,6 +141,11 @@ class _Auditor:
                 "Wrong labels could not be looked for: there are too few rows, or their words do not tell the labels."
             )
             return
+        if ranked.agreement < WEAK_AGREEMENT:
+            self.notes.append(
+                f"Wrong labels may have been missed: a simple classifier agrees with only {ranked.agreement:.0%} of "
+                "the labels, so it was believed only where it is sure."
+            )
         self._suspects = ranked._replace(looks_like={rows[row]: label for row, label in ranked.looks_like.items()})
 
     def result(self) -> Audit:

@@ -34,6 +34,9 @@ _MOST_SVM_WORK_A_ROW = 25_000
 _BLOCK_ROWS = 2000
 _LEAST_GAIN_OVER_CHANCE = 0.15
 _SHARE_OF_USUAL_LEAD = 0.6
+# A classifier that agrees with fewer labels than the first share is believed only where it reaches the second.
+WEAK_AGREEMENT = 2 / 3
+_TRUSTED_AGREEMENT = 0.9
 _TASK = "Looking for wrong labels"
 
 
@@ -103,9 +106,11 @@ def likely_wrong(
     best_others = given.copy()
     own_scores = np.zeros(len(given))
     leads = np.zeros(len(given))  # By how much the best other label's score exceeds that of the row's own.
+    margins = np.zeros(len(given))  # By how much the best score exceeds the next.
     for fold in range(fold_count):
         for rows, scores, classes in _held_out_scores(features, given, folds == fold):
             own = np.arange(len(rows)), classes.searchsorted(given[rows])
+            margins[rows] = np.ptp(np.partition(scores, -2)[:, -2:], axis=1)
             own_scores[rows] = scores[own]
             scores[own] = -np.inf
             best_others[rows] = classes[scores.argmax(axis=1)]
@@ -116,11 +121,21 @@ def likely_wrong(
     mean_recall = np.mean(np.bincount(given, agrees) / np.bincount(given))
     if mean_recall < 1 / len(names) + _LEAST_GAIN_OVER_CHANCE:
         return None
-    # The more often the classifier disagrees, the surer it has to be, measured by its leads where it agrees.
-    least_lead = _SHARE_OF_USUAL_LEAD * np.quantile(-leads[agrees], 1 - agrees.mean())
-    suspects = np.flatnonzero(leads > least_lead)
+    suspects = np.flatnonzero(leads > _least_lead(leads, margins))
     ranked = suspects[np.argsort((own_scores - leads)[suspects], kind="stable")]
     return Suspects({int(row): str(names[best_others[row]]) for row in ranked}, float(agrees.mean()))
+
+
+def _least_lead(leads: np.ndarray, margins: np.ndarray) -> float:
+    """The lead of another label that makes a row a suspect. The more the classifier disagrees, the surer it must be."""
+    agrees = leads < 0
+    least = _SHARE_OF_USUAL_LEAD * np.quantile(-leads[agrees], min(1, 2 * (1 - agrees.mean())))
+    if agrees.mean() >= WEAK_AGREEMENT:
+        return float(least)
+    surest_first = np.argsort(-margins, kind="stable")
+    agreement_so_far = agrees[surest_first].cumsum() / np.arange(1, len(agrees) + 1)
+    trusted = margins[surest_first][agreement_so_far >= _TRUSTED_AGREEMENT]
+    return float(max(least, trusted.min(initial=np.inf)))
 
 
 def _tfidf(prompts: Sequence[str], most_features: int) -> csr_matrix:
