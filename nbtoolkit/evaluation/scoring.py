@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -42,7 +43,7 @@ from nbtoolkit.events import Listener, Note
 from nbtoolkit.installing import features
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.rewards import Rewards
-from nbtoolkit.model.generation import ModelResponder
+from nbtoolkit.model.generation import Conversation, ModelResponder
 from nbtoolkit.model.handle import Model
 from nbtoolkit.pretrained import hub
 
@@ -55,9 +56,9 @@ OTHER = "the other model"
 _ROOM_FOR_A_METRIC = 256
 _ROOM_FOR_A_REWARD = 512  # As in GRPO's training by default.
 # A model that seldom writes a label spreads its probability over all of them, and `classify` must score nearly each in
-# full. With many labels that would take longer than the rest of the evaluation.
+# full. That could take many times as long as the rest of the evaluation, so it gets only so many rows times labels.
 _KNOWS_THE_LABELS = 0.5
-_FEW_LABELS = 20
+_MOST_SCORED_IN_FULL = 20_000
 
 T = TypeVar("T")
 
@@ -362,9 +363,12 @@ class _Evaluator:
         labels = list(self._model.trained.kinds.labels)
         if self._task.labels.isdisjoint(labels):
             labels = [label for label in self._labels if label.strip()]
-        if len(labels) > _FEW_LABELS and tuned.scores["valid_label"].measure().value < _KNOWS_THE_LABELS:
-            return (Classified(),) * len(self._questions)
         conversations = [question.conversation_in(tuned.answered.data) for question in self._questions]
+        if tuned.scores["valid_label"].measure().value < _KNOWS_THE_LABELS:
+            order = random.Random(0).sample(range(len(conversations)), len(conversations))
+            order.sort(key=lambda index: self._questions[index].row not in unseen)
+            for index in order[_MOST_SCORED_IN_FULL // len(labels) :]:
+                conversations[index] = Conversation([])
         given = self.tuned.classify(conversations, labels, self._limits(self.tuned), self._progress)
         rights = self._task.are_right(self._with_expected([Reply(str(label)) for label in given]))
         return tuple(

@@ -90,11 +90,11 @@ def described(classified: Sequence[Classified], accuracy: float) -> str:
     """Say where the threshold for an accuracy lies, or why there is none."""
     goal = f"{100 * accuracy:g}% accuracy"
     curve = curve_of(classified)
+    found = curve.threshold(accuracy) if curve else None
+    if not found and 2 * sum(row.confidence is None for row in classified) > len(classified):
+        return f"There is no threshold for {goal}: the model seldom gives a label, so train it further."
     if curve is None:
-        if all(row.confidence is None for row in classified):
-            return f"There is no threshold for {goal}: the model seldom gives a label, so train it further."
         return f"There is no threshold for {goal}: that takes rows which were not trained on."
-    found = curve.threshold(accuracy)
     if found:
         return (
             f"For {goal}, accept the answers with a confidence of at least {found.confidence}. "

@@ -10,6 +10,7 @@ import pytest
 
 import nbtoolkit as nbt
 from nbtoolkit.cli import main
+from nbtoolkit.evaluation import scoring
 from nbtoolkit.evaluation.scores import Evaluation
 from nbtoolkit.evaluation.thresholds import Classified, CoverageCurve, described
 from nbtoolkit.widgets.wording import for_widgets
@@ -95,6 +96,13 @@ def test_it_goes_by_classify_on_the_rows_that_were_not_trained_on(evaluated):
     reopened = nbt.list_runs(run.directory.parent)[0].evaluation
     assert reopened.threshold(0.7) == found and reopened.places == evaluation.places
     assert for_widgets(reopened.verdict) == for_widgets(evaluation.verdict)
+
+
+def test_a_model_that_seldom_writes_a_label_is_classified_on_as_many_rows_as_are_quick(tiny_model, monkeypatch):
+    model, rows = pipeline.loaded(tiny_model()), pipeline.numbered(44, labels=22)
+    monkeypatch.setattr(scoring, "_MOST_SCORED_IN_FULL", 22 * 10)
+    evaluation = nbt.evaluate(model, rows, forgetting=False, max_new_tokens=2, progress=None)
+    assert evaluation.scores["valid_label"] == 0 and evaluation.coverage_curve.total == 10
 
 
 def test_the_wrong_rows_are_saved_with_their_lines(evaluated):
