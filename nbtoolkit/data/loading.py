@@ -27,6 +27,7 @@ from nbtoolkit.data.records import (
     BadRecord,
     CellValue,
     Fields,
+    PathToAnswer,
     Reading,
     Record,
     to_json,
@@ -191,7 +192,7 @@ class _SourceLoader:
     def __init__(self, source: object, options: LayoutOptions, encoding: str | None, *, skips_broken: bool) -> None:
         self._options = options
         self._skips_broken = skips_broken
-        self._reading = Reading(options.is_header, encoding)
+        self._reading = Reading(options.is_header, encoding, keeps_empty_rows=isinstance(source, PathToAnswer))
         self._unused = UnusedFields(options.ignore)
         if isinstance(source, Data):
             self._name = source.origin.name

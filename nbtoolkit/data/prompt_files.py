@@ -14,7 +14,7 @@ from nbtoolkit.data.layouts.fields import LayoutOptions
 from nbtoolkit.data.loading import load_for
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.readers.sources import open_source
-from nbtoolkit.data.records import BadRecord, Reading
+from nbtoolkit.data.records import BadRecord, PathToAnswer, Reading
 from nbtoolkit.data.rows import Data
 from nbtoolkit.data.trained_columns import SourceForModel
 from nbtoolkit.events import Listener, Note
@@ -36,7 +36,7 @@ class PromptFile:
     """
 
     def __init__(self, path: PathLike, options: Mapping[str, Any]) -> None:
-        self._path = os.fspath(path)
+        self._path = PathToAnswer(os.fspath(path))
         self._options = dict(options)
         self._last_options = self._options
         self._source = SourceForModel(self._read, options.get("prompt"), options.get("response"))
@@ -102,7 +102,7 @@ class PromptFile:
         ignore = options.get("ignore") or ()
         ignored = frozenset(map(column_names.normalize_name, [ignore] if isinstance(ignore, str) else ignore))
         request = LayoutOptions(options.get("prompt"), options.get("response"), options.get("system"), ignored)
-        _, parts = open_source(self._path, Reading(request.is_header, options.get("encoding")))
+        _, parts = open_source(self._path, Reading(request.is_header, options.get("encoding"), keeps_empty_rows=True))
         records = []
         for _, part in parts:
             records += [record for record in part if not isinstance(record.value, BadRecord)]

@@ -59,6 +59,8 @@ class Reading:
     """The encoding of text files, or None to have it guessed."""
     has_filled_in_nulls: bool = False
     """Whether the source is an Arrow table, which gives each object the keys of all the others, as None."""
+    keeps_empty_rows: bool = False
+    """Whether a row of empty cells, and a record without the others' prompt, are rows."""
     notes: list[str] = field(default_factory=list)
     """Warnings on each guess that was made, and on anything that was passed over."""
 
@@ -66,6 +68,10 @@ class Reading:
         """Add a warning, unless it is there already."""
         if sentence not in self.notes:
             self.notes.append(sentence)
+
+
+class PathToAnswer(str):
+    """The path of a file whose answers must line up with its rows, so that it is read with `keeps_empty_rows`."""
 
 
 class TypedNumber(float):

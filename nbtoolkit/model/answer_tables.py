@@ -116,9 +116,7 @@ class GrowingTable:
         self._has_reasoning = False
         self._is_written = False
         self._questions = [row.question for row in rows]
-        self._other_columns = _other_columns(
-            rows, self._questions, list(answer_columns([], request, with_reasoning=False))
-        )
+        self._other_columns = _other_columns(rows, self._questions)
         prompts = [None if row.prompt is NO_PROMPT else row.prompt for row in rows]
         self._heading = {
             "format": _JOURNAL_FORMAT,
@@ -174,7 +172,7 @@ class GrowingTable:
         if not isinstance(heading, dict) or heading.get("format") != _JOURNAL_FORMAT:
             raise _NotContinued(self.target, f"{self._journal} is damaged, or is not a journal of this version")
         if others := [name for name, digest in self._heading.items() if heading.get(name) != digest]:
-            if not self.path.exists():  # It was deleted, to start afresh.
+            if not (self.path.exists() or self.target.exists()):  # It was deleted, to start afresh.
                 return
             words = {"model": "another model", "input": "another input", "settings": "other settings"}
             raise _NotContinued(self.target, "it was begun with " + " and ".join(words[name] for name in others))
@@ -189,30 +187,28 @@ class GrowingTable:
             raise _NotContinued(self.path, "it has been changed since")
 
     def _columns(self, with_reasoning: bool, start: int = 0) -> dict[str, Sequence[object]]:
-        """The rows from `start` to the last one that is answered."""
+        """The rows from `start` to the last answered one. An input column whose name is taken gets "input_" first."""
         part = slice(start, len(self._answers))
         columns: dict[str, Sequence[object]] = {"prompt": self._questions[part]}
         columns |= answer_columns(self._answers[part], self._request, with_reasoning=with_reasoning)
-        for name, values in self._other_columns.items():
-            while name in columns:
-                name = f"input_{name}"
-            columns[name] = values[part]
+        names = {name for name, _ in self._other_columns}
+        for name, values in self._other_columns:
+            free_name = name
+            while free_name in columns or (free_name != name and free_name in names):
+                free_name = f"input_{free_name}"
+            columns[free_name] = values[part]
         return columns
 
 
-def _other_columns(rows: Sequence[InputRow], questions: list[str], taken: list[str]) -> dict[str, Sequence[object]]:
-    """Any expected answers, and the input's columns. One whose name is taken gets "input_" in front."""
+def _other_columns(rows: Sequence[InputRow], questions: list[str]) -> list[tuple[str, Sequence[object]]]:
+    """Any expected answers, and those of the input's columns that do not merely repeat them or the prompts."""
     expected = [row.expected for row in rows]
-    columns: dict[str, Sequence[object]] = {"expected": expected} if any(expected) else {}
-    names = dict.fromkeys(name for row in rows for name in row.cells)
-    for name in names:
+    columns: list[tuple[str, Sequence[object]]] = [("expected", expected)] if any(expected) else []
+    shown = dict(columns, prompt=questions)
+    for name in dict.fromkeys(name for row in rows for name in row.cells):
         values = [row.cells.get(name) for row in rows]
-        if [value or "" for value in values] == {"prompt": questions, "expected": columns.get("expected")}.get(name):
-            continue
-        free_name = name
-        while free_name in ("prompt", *taken, *columns) or (free_name != name and free_name in names):
-            free_name = f"input_{free_name}"
-        columns[free_name] = values
+        if [value or "" for value in values] != shown.get(name):
+            columns.append((name, values))
     return columns
 
 

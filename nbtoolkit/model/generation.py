@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,6 +36,10 @@ from nbtoolkit.step.stepper import Stepper
 
 # Where prompts share a long start, their micro-batches are so many times as large as those of training.
 _LARGER_MICRO_BATCHES = 4
+_NO_CONTEXT_LIMIT = 2**31
+
+LEFT_OPEN = "ran out of tokens before its JSON could fit the schema"
+TO_CLOSE = "Raise " + setting("max_new_tokens") + ", shorten the prompt, or ask for less in a pattern or a minimum."
 
 
 def generate(
@@ -64,6 +67,9 @@ def generate(
     streamer = _Streamer(stream)
     with model.reserved("generating"):
         answers = request.answer(model, request.encoded(model, prompts), progress, streamer.send if stream else None)
+    if request.schema is not None and (left_open := [answer.was_cut and not answer for answer in answers]).count(True):
+        which = "The answer" if is_single else f"The answer to prompts[{left_open.index(True)}]"
+        raise ToolkitError(f"{which} {LEFT_OPEN}. " + TO_CLOSE)
     request.warn_about(answers, progress)
     if not is_single:
         return answers
@@ -81,11 +87,15 @@ def classify(
         encoded = request.encoded(model, prompts)
         chosen = cast(list[Label], request.answer(model, encoded, progress))
     if too_long := [len(item.tokens) for item, label in zip(encoded, chosen, strict=True) if item.tokens and not label]:
-        context = hub.context_length(causal_model(model.module).config)
-        problem = f"A prompt has {max(too_long):,} tokens, and the model takes {context:,} with the label."
+        problem = f"A prompt has {max(too_long):,} tokens, and the model takes {context_of(model):,} with the label."
         raise ToolkitError(problem + " Shorten it.")
     request.warn_about(chosen, progress)
     return chosen[0] if is_single else chosen
+
+
+def context_of(model: Model) -> int:
+    """The most tokens that the model takes: a prompt with its answer."""
+    return hub.context_length(causal_model(model.module).config) or _NO_CONTEXT_LIMIT
 
 
 @dataclass(frozen=True)
@@ -162,7 +172,7 @@ class Request:
 
     def warn_about(self, answers: Sequence[Answer], progress: Listener) -> None:
         """Warn of answers that `max_new_tokens` has cut in a way that their text does not show."""
-        cut = sum(answer.was_cut for answer in answers)
+        cut = sum(answer.was_cut for answer in answers if answer)
         if self.labels:
             problem = "the label follows reasoning that was cut short"
         elif self.schema is not None:
@@ -247,8 +257,7 @@ class ModelResponder:
             tokens = self.chat.encode_prompt(conversation.messages, tools=conversation.tools)
         except ToolkitError:
             return []
-        context = hub.context_length(causal_model(self.model.module).config)
-        return [] if context and len(tokens) + room > context else tokens
+        return [] if len(tokens) + room > context_of(self.model) else tokens
 
     def write(
         self,
@@ -262,7 +271,8 @@ class ModelResponder:
     ) -> list[Answer]:
         """Generate the answer to each encoded prompt, or an empty one if it has no tokens.
 
-        `watch` sees the answer to a single prompt as it grows. With a `schema`, each answer's content is JSON of it.
+        `watch` sees the answer to a single prompt as it grows. With a `schema`, each answer's content is JSON of it,
+        or else the answer is empty and `was_cut`.
         """
 
         def on_token(tokens: list[int]) -> None:
@@ -273,7 +283,8 @@ class ModelResponder:
         prompt_tokens = [prompts[index].tokens for index in usable]
         limits = [limits[index] for index in usable]
         sampler = sampler or Sampler()
-        guide = None if schema is None else SchemaGuide(self.chat, schema, self._stop_ids, limits)
+        rooms = [context_of(self.model) - len(tokens) for tokens in prompt_tokens]
+        guide = None if schema is None else SchemaGuide(self.chat, schema, self._stop_ids, limits, rooms)
         limits = guide.most_tokens if guide else limits
         with self.computing() as stepper:
             self._make_room_for_a_shared_start(stepper, prompt_tokens)
@@ -290,9 +301,8 @@ class ModelResponder:
             )
         answers = [Answer() for _ in prompts]
         for place, (index, tokens) in enumerate(zip(usable, generated, strict=True)):
-            answers[index] = self.read(tokens, prompts[index].tools, is_chat=prompts[index].is_chat)
-            if guide:
-                guide[place].complete(answers[index])
+            answer = self.read(tokens, prompts[index].tools, is_chat=prompts[index].is_chat)
+            answers[index] = guide[place].completed(answer) if guide else answer
         return answers
 
     def choose(
@@ -307,7 +317,7 @@ class ModelResponder:
             if prompt.tokens:
                 alike.setdefault((bool(reasonings[index]), bool(prompt.tools)), []).append(index)
 
-        context = hub.context_length(causal_model(self.model.module).config) or math.inf
+        context = context_of(self.model)
         chosen = [Label() for _ in prompts]
         for (reasons, _), indices in alike.items():
             tokens = LabelTokens(self.chat, labels, prompts[indices[0]].tools, reasons=reasons)
@@ -317,7 +327,7 @@ class ModelResponder:
                 self._make_room_for_a_shared_start(stepper, list(starts.values()))
                 log_probs = label_log_probs(self.model, stepper, list(starts.values()), tokens.tree, progress)
             for index, row in zip(starts, log_probs, strict=True):
-                chosen[index] = Label.likeliest(labels, row)
+                chosen[index] = Label.likeliest(tokens.labels, row)
                 chosen[index].reasoning = written[index].reasoning
                 chosen[index].was_cut = written[index].was_cut and not written[index].content
         return chosen

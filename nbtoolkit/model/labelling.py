@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import signal
 from collections.abc import Sequence
@@ -22,14 +23,17 @@ from nbtoolkit.data.row_files import checked_target
 from nbtoolkit.data.rows import Data
 from nbtoolkit.events import Event, Listener, Note, Progress
 from nbtoolkit.model.answer_tables import CHUNK_ROWS, GrowingTable, InputRow, answer_columns
-from nbtoolkit.model.generation import Request
+from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Request, context_of
 from nbtoolkit.model.handle import Model
-from nbtoolkit.model.prompt_forms import NO_PROMPT, EncodedPrompt, list_prompts
-from nbtoolkit.pretrained import hub
-from nbtoolkit.pretrained.modules import causal_model
+from nbtoolkit.model.prompt_forms import NO_PROMPT, EncodedPrompt, list_prompts, records_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+# Why a row has no answer.
+_EMPTY = "whose prompt is empty"
+_TOO_LONG = "whose prompt is too long for the model"
+_LEFT_OPEN = f"where the model {LEFT_OPEN}"
 
 
 def label(
@@ -79,7 +83,7 @@ def rows_of_file(model: Model, file: PromptFile, progress: Listener) -> list[Inp
 
 def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Listener) -> list[InputRow]:
     """The rows of a DataFrame, or the cells of one of its columns."""
-    frame = table.to_frame(table.name or "prompt") if table.ndim == 1 else table
+    frame = (table.to_frame(table.name or "prompt") if table.ndim == 1 else table).reset_index(drop=True)
     template = model.trained.prompt_template
     has_trained_columns = table.ndim > 1 and template is not None and not template.missing_in(dict.fromkeys(frame))
     if not len(frame) or (prompt is None and has_trained_columns):
@@ -87,18 +91,18 @@ def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Liste
     elif prompt is None and len(frame.columns) == 1:
         prompts, _ = list_prompts(model, frame.iloc[:, 0], progress)
     else:
-        prompts = _prompts_in(model, load_data(frame.reset_index(drop=True), prompt=prompt, response=""), progress)
+        prompts = _prompts_in(model, load_data(frame, prompt=prompt, response=""), progress)
     if len(prompts) != len(table):
         raise ToolkitError(f"The {counted(len(table), 'row')} give {counted(len(prompts), 'prompt')}. Give one column.")
-    cells = [{str(name): _plain(cell) for name, cell in record.items()} for record in frame.to_dict("records")]
+    cells = [{str(name): _plain(cell) for name, cell in record.items()} for record in records_of(frame)]
     return [InputRow(*fields) for fields in zip(prompts, map("row {}".format, table.index), cells, strict=True)]
 
 
 def _plain(cell: object) -> object:
     """A DataFrame's cell as JSON can hold it."""
-    if not is_filled(cell):
-        return None
-    return cell if isinstance(cell, str | int | float) else as_text(cell)
+    if isinstance(cell, str | int) or (isinstance(cell, float) and math.isfinite(cell)):
+        return cell
+    return (repr(cell) if isinstance(cell, bytes) else as_text(cell)) or None
 
 
 def _prompts_in(model: Model, data: Data, progress: Listener) -> list[object]:
@@ -180,18 +184,18 @@ def _encoded(model: Model, row: InputRow, request: Request) -> EncodedPrompt:
         (prompt,) = request.encoded(model, [row.prompt])
     except ToolkitError as error:
         raise ToolkitError(f"{row.place}: " + message_of(error)) from None
-    context = hub.context_length(causal_model(model.module).config)
-    return EncodedPrompt([]) if context and len(prompt.tokens) >= context else prompt
-
-
-def _was_asked(answer: Answer) -> bool:
-    return bool(answer or answer.tokens)
+    return EncodedPrompt([]) if len(prompt.tokens) >= context_of(model) else prompt
 
 
 def _warn_of_unanswered(rows: Sequence[InputRow], answers: Sequence[Answer], progress: Listener) -> None:
-    unanswered = [row for row, answer in zip(rows, answers, strict=True) if not _was_asked(answer)]
-    for is_empty, cause in ((True, "is empty"), (False, "is too long for the model")):
-        if places := [row.place for row in unanswered if (row.prompt is NO_PROMPT) == is_empty]:
-            named = "; ".join(places[:ROWS_NAMED] + ["…"] * (len(places) > ROWS_NAMED))
-            message = f"No answer for {counted(len(places), 'row')} whose prompt {cause} ({named})."
-            progress(Note(message, "info" if is_empty else "warning"))
+    places_by_cause: dict[str, list[str]] = {}
+    for row, answer in zip(rows, answers, strict=True):
+        if not (answer or answer.tokens):
+            cause = _EMPTY if row.prompt is NO_PROMPT else _LEFT_OPEN if answer.was_cut else _TOO_LONG
+            places_by_cause.setdefault(cause, []).append(row.place)
+    for cause, places in places_by_cause.items():
+        named = "; ".join(places[:ROWS_NAMED] + ["…"] * (len(places) > ROWS_NAMED))
+        message = f"No answer for {counted(len(places), 'row')} {cause} ({named})."
+        if cause == _LEFT_OPEN:
+            message += " " + TO_CLOSE
+        progress(Note(message, "info" if cause == _EMPTY else "warning"))

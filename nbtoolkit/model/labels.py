@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -87,8 +88,13 @@ class LabelTokens:
     def __init__(self, chat: ChatFormat, labels: Sequence[str], tools: Tools, *, reasons: bool) -> None:
         self._chat = chat
         self._tools = tools
-        self._first_label = labels[0]
-        turns = self._turns(labels, _PROBE_REASONING if reasons else "")
+        # Spellings of one label that become the same tokens would each get half of its confidence.
+        distinct: dict[tuple[str, tuple[int, ...]], str] = {}
+        for label, turn in zip(labels, self._turns(labels, _PROBE_REASONING if reasons else ""), strict=True):
+            distinct.setdefault((unicodedata.normalize("NFKC", label).strip().casefold(), tuple(turn)), label)
+        self.labels = list(distinct.values())
+        """Those of the tree. Of spellings that the model cannot tell apart, it has the first."""
+        turns = [list(turn) for _, turn in distinct]
         shared = len(os.path.commonprefix([turn[:-1] for turn in turns]))  # noqa: RUF071 (tokens, not paths)
         self._start = turns[0][:shared]
         self.tree = LabelTree([tuple(turn[shared:]) for turn in turns])
@@ -97,7 +103,7 @@ class LabelTokens:
         """The tokens between a prompt and the tree."""
         if not reasoning:
             return self._start
-        (turn,) = self._turns([self._first_label], reasoning)
+        (turn,) = self._turns(self.labels[:1], reasoning)
         return turn[: -len(self.tree.labels[0])]
 
     def _turns(self, labels: Sequence[str], reasoning: str) -> list[list[int]]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import message_of
@@ -131,7 +131,7 @@ def _as_list(given: object, template: PromptTemplate | None) -> tuple[list[objec
     """The prompts, and whether the caller gave just one."""
     if hasattr(given, "to_dict"):
         if hasattr(given, "iterrows"):  # Iterating over a DataFrame would give the names of its columns.
-            return [_row_or_no_prompt(row, template) for row in given.to_dict("records")], False
+            return [_row_or_no_prompt(row, template) for row in records_of(given)], False
         if template and hasattr(given, "iloc") and not template.missing_in(given.to_dict()):  # One of its rows.
             return [_row_or_no_prompt(given.to_dict(), template)], True
         if hasattr(given, "iloc") and isinstance(given, Iterable):  # One of its columns.
@@ -144,6 +144,18 @@ def _as_list(given: object, template: PromptTemplate | None) -> tuple[list[objec
     if items and all(_is_meant_as_message(item, template) for item in items):
         return [items], True
     return items, False
+
+
+def records_of(frame: Any) -> list[dict[object, object]]:
+    """A DataFrame's rows. A repeated column's name gets a number, as in pandas' `read_csv`, so that none is lost."""
+    names: list[object] = []
+    for name in frame.columns:
+        free_name, number = name, 0
+        while free_name in names or (number and free_name in frame.columns):
+            number += 1
+            free_name = f"{name}.{number}"
+        names.append(free_name)
+    return list(frame.set_axis(names, axis=1).to_dict("records"))
 
 
 def _row_or_no_prompt(row: dict[object, object], template: PromptTemplate | None) -> object:

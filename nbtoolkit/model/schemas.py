@@ -7,8 +7,10 @@ reasoning is free. The JSON follows it, and is closed as soon as the schema allo
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
+import string
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -45,6 +47,10 @@ _KEYWORDS = {
     "$ref",
 }
 _TOKENS_TO_CLOSE = 128
+# Past its limit, a model gets so many tokens to finish a string that cannot end yet. Then characters are tried in turn.
+_TOKENS_TO_END_A_STRING = 24
+_FILLERS = "@.-_:/ " + string.digits + string.ascii_letters
+_IN_PLACE_OF_CLASSES = {r"\d": "0", r"\w": "a", r"\s": " "}
 _ESCAPES = re.compile(rb"\\.", re.DOTALL)
 _THOUGHT = "NbtThought"
 _ANSWER = "NbtAnswer"
@@ -87,6 +93,26 @@ def _grammar(schema: JsonObject) -> str:
     )
 
 
+def _tokens_to_close(schema: JsonObject) -> int:
+    """About the most tokens that it takes to close JSON: all keys for each item that is due, and the least strings."""
+    text = json.dumps(schema)
+    items = max([1, *map(int, re.findall(r'"min(?:Items|Properties)": (\d+)', text))])
+    characters = sum(map(int, re.findall(r'"minLength": (\d+)', text)))
+    return _TOKENS_TO_CLOSE + items * (len(text) // 2 + characters)
+
+
+def _literals_of_patterns(schema: JsonObject) -> str:
+    """The characters that the schema's patterns ask for, in their order and without the syntax around them."""
+    patterns = "".join(map(json.loads, re.findall(r'"pattern": ("(?:\\.|[^"\\])*")', json.dumps(schema))))
+    return re.sub(r'\\[dws]|[][\\^$*+?(){}|"]', lambda match: _IN_PLACE_OF_CLASSES.get(match[0], ""), patterns)
+
+
+def _repeats_a_key(text: bytes) -> bool:
+    objects: list[list[tuple[str, object]]] = []
+    json.loads(text, object_pairs_hook=objects.append)
+    return any(len(dict(pairs)) < len(pairs) for pairs in objects)
+
+
 def _cannot_hold(problem: str) -> ToolkitError:
     reason = re.sub(r"\Aat \d+\(\d+\): |\n\s*\d+ \|.*|\n<state>.*", "", problem, flags=re.DOTALL).strip()
     reason = re.sub(r"Enable '(\w+)' option.*", r'Write anyOf, or add "x-guidance": {"\1": true}', reason)
@@ -98,19 +124,29 @@ def _cannot_hold(problem: str) -> ToolkitError:
 @functools.lru_cache(maxsize=1)
 def _vocabulary(tokenizer: PreTrainedTokenizerBase, size: int, end_id: int) -> LLTokenizer:
     """The tokenizer in llguidance's form, which takes about a second to make."""
-    from llguidance import hf
+    from llguidance import LLTokenizer
 
     try:
-        return hf.from_tokenizer(tokenizer, n_vocab=size, eos_token=end_id)
-    except ValueError as error:
+        description = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        decoder = description["decoder"] or {}
+        if decoder.get("type") == "Metaspace":  # llguidance knows SentencePiece only in the form of Llama's.
+            spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+            description["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+        return LLTokenizer(json.dumps(description), n_vocab=size, eos_token=end_id)
+    except (ValueError, AttributeError) as error:  # A slow tokenizer has no backend.
         problem = f"llguidance cannot read the tokenizer of {tokenizer.name_or_path}: {error}."
         raise ToolkitError(problem + " Choose another model, or generate without a schema.") from None
 
 
 class SchemaGuide:
-    """Picks the tokens of several answers so that each fits the schema. `limits` hold for reasoning and JSON apart."""
+    """Picks the tokens of several answers so that each fits the schema.
 
-    def __init__(self, chat: ChatFormat, schema: JsonObject, stop_ids: set[int], limits: Sequence[int]) -> None:
+    `limits` hold for reasoning and JSON apart. `rooms` are the tokens that the model's context leaves for each answer.
+    """
+
+    def __init__(
+        self, chat: ChatFormat, schema: JsonObject, stop_ids: set[int], limits: Sequence[int], rooms: Sequence[int]
+    ) -> None:
         from llguidance import LLMatcher
 
         self.chat = chat
@@ -118,11 +154,17 @@ class SchemaGuide:
         self.end_id = chat.stop_ids[0]
         self.vocabulary = _vocabulary(chat.tokenizer, len(chat.tokenizer), self.end_id)
         self.matcher = LLMatcher(self.vocabulary, _grammar(schema), log_level=0)
-        self._limits = limits
         self._answers: dict[int, GuidedAnswer] = {}
-        # Closing the JSON may take all of the schema's keys.
-        room = _TOKENS_TO_CLOSE + len(json.dumps(schema)) // 2
-        self.most_tokens = [limit * (1 + chat.kinds.thinks) + room for limit in limits]
+        self.fillers = self.spelling(_literals_of_patterns(schema) + _FILLERS)
+        """The tokens that are tried in turn in a string that has to end, but may not yet."""
+        self.counts_keys = '"minProperties"' in json.dumps(schema)
+        parts = 1 + chat.kinds.thinks
+        to_close = _tokens_to_close(schema)
+        # Up to half of a tight context is kept for closing the JSON.
+        self._limits = [
+            min(limit, (room - min(to_close, room // 2)) // parts) for limit, room in zip(limits, rooms, strict=True)
+        ]
+        self.most_tokens = [limit * parts + to_close for limit in self._limits]
 
         prefixes = chat.answer_prefixes
         in_prompt = prefixes.fixed(chat.kinds, has_tools=False) or ""
@@ -165,10 +207,9 @@ class SchemaGuide:
         allowed[list(tokens)] = True
         return allowed
 
-    @functools.cached_property
-    def closers(self) -> list[int]:
-        """The tokens that bring JSON to its end, by preference. Only the first is of use in a string."""
-        return [self.vocabulary.greedy_tokenize(mark)[-1] for mark in '"}],n']
+    def spelling(self, characters: str) -> list[int]:
+        """The token of each of these characters."""
+        return [token for character in characters for token in self.vocabulary.greedy_tokenize(character)[-1:]]
 
 
 class GuidedAnswer:
@@ -186,6 +227,9 @@ class GuidedAnswer:
         """Its tokens, while it is being written."""
         self._forced: list[int] = []
         self._json_tokens = 0
+        self._string_tokens = 0
+        """Those of the open string that came past the limit."""
+        self._fillers = itertools.cycle(guide.fillers)
         self._has_reasoned = False
         self._has_ended = False
         self._settle_opening()
@@ -220,12 +264,21 @@ class GuidedAnswer:
             self._json_tokens += 1
         return token
 
-    def complete(self, answer: Answer) -> None:
-        """Correct what was read from the tokens alone: JSON may look like a tool call, or hold a reasoning tag."""
+    def completed(self, answer: Answer) -> Answer:
+        """Correct what was read from the tokens alone: JSON may look like a tool call, or hold a reasoning tag.
+
+        JSON that could not be closed gives an empty answer that `was_cut`.
+        """
+        # llguidance counts a repeated key each time.
+        if not self._matcher.is_accepting() or (self._guide.counts_keys and _repeats_a_key(self.json)):
+            answer = Answer()
+            answer.was_cut = True
+            return answer
         answer.content = self.json.decode(errors="replace").strip()
         answer.tool_calls = []
         answer.reasoning = answer.reasoning if self._has_reasoned else ""
         answer.was_cut |= self.was_cut
+        return answer
 
     def _settle_opening(self) -> None:
         if ([], True) in self._openings:
@@ -263,9 +316,15 @@ class GuidedAnswer:
             return allowed
 
         self.was_cut = True
-        quote, *others = guide.closers
         is_in_string = _ESCAPES.sub(b"", self.json).count(b'"') % 2 == 1
-        for token in [quote] if is_in_string else [guide.end_id, *others]:
+        self._string_tokens = self._string_tokens + 1 if is_in_string else 0
+        for token in guide.spelling('"') if is_in_string else [guide.end_id, *guide.spelling("}],n")]:
             if allowed[token]:
                 return guide.only([token])
+        if not is_in_string:
+            allowed[guide.spelling(" \n\t")] = False
+        elif self._string_tokens > _TOKENS_TO_END_A_STRING:
+            for token in itertools.islice(self._fillers, len(guide.fillers)):
+                if allowed[token]:
+                    return guide.only([token])
         return allowed

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -16,10 +17,12 @@ from nbtoolkit.events import Progress
 from nbtoolkit.model import answer_tables, labelling
 from nbtoolkit.model.generation import Request
 from tests import tiny
-from tests.pipeline import Events, trained, with_random_adapter
+from tests.pipeline import Events, loaded, trained, with_random_adapter
+from tests.training import children
 
 THINGS = ["sky", "", "grass", "snow", " ", "coal", "lemon", "blood"]
 LABELS = [tiny.COLOURS.get(thing, "") for thing in THINGS]
+CHAT = '"[{{""role"": ""user"", ""content"": ""What colour is {}?""}}]"'
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +91,54 @@ def test_a_stopped_or_killed_file_is_continued(model, chunks, output, torn):
     assert nbt.label(model, "in.csv", output).read_bytes() == whole and chunks == [2] and not journal.exists()
 
 
+def killed_after_a_chunk(run):
+    def listen(event):
+        if isinstance(event, Progress) and Path("out.csv").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    labelling.CHUNK_ROWS = 3
+    nbt.label(nbt.load_run(run, progress=None), "in.csv", "out.csv", progress=listen)
+
+
+def test_another_process_continues_after_a_kill(model, chunks):
+    assert children.run(killed_after_a_chunk, model.run_directory)[0] == -signal.SIGKILL and len(read()) == 3
+    nbt.label(model, "in.csv", "out.csv")
+    assert [row["answer"] for row in read()] == LABELS and chunks == [3, 2]
+
+
+def test_a_journal_of_format_1_is_continued(tiny_model, chunks):
+    model = loaded(tiny_model())
+    model.digest = "tiny"  # Random weights differ between releases of torch.
+    shutil.copy(Path(__file__).with_name("journal_format_1.progress"), "out.csv.progress")
+    Path("out.csv").write_text("\ufeffprompt,answer,confid", encoding="utf-8")
+    nbt.label(model, "in.csv", "out.csv", prompt="thing", labels=["blue", "green"])
+    kept = [(row["answer"], row["confidence"]) for row in read()[:3]]
+    assert kept == [("blue", "0.75"), ("", ""), ("green", "0.625")] and chunks == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'thing\nsky\n""\n\ncoal\n'),
+        ("a.csv", "id,thing\n1,sky\n,\n\n3,coal\n"),
+        ("a.csv", "messages,id\n" + CHAT.format("sky") + ",1\n,\n" + CHAT.format("coal") + ",3\n"),
+        ("a.jsonl", '{"thing": "sky"}\n{"id": 2}\n{"thing": "coal"}\n'),
+        ("a.jsonl", '{"text": "sky"}\n{}\n{"text": "coal"}\n'),
+    ],
+)
+def test_a_row_with_nothing_in_it_keeps_its_place(model, name, text):
+    Path(name).write_text(text)
+    assert [row["answer"] for row in read(nbt.label(model, name, "out.csv"))] == ["blue", "", "black"]
+
+
+def test_no_column_of_a_dataframe_is_lost_and_its_index_is_no_prompt(model):
+    table = pd.DataFrame([["sky", "coal", float("inf"), "=A1"]], columns=["thing", "thing", "n", "answer"])
+    nbt.label(model, table, "out.csv")
+    cells = {"answer": "blue", "thing": "sky", "thing.1": "coal", "n": "inf", "input_answer": "'=A1"}
+    assert cells.items() <= read()[0].items()
+    assert nbt.label(model, pd.Series(["sky", "coal"], index=["thing", "n"])).answer.tolist() == ["blue", "black"]
+
+
 def test_only_the_same_model_input_and_settings_continue_a_file(model, tiny_model, chunks):
     stopped(model)
     partial = Path("out.csv").read_bytes()
@@ -105,6 +156,8 @@ def test_only_the_same_model_input_and_settings_continue_a_file(model, tiny_mode
     Path("out.csv").write_bytes(partial.replace(b"blue", b"azure"))
     with pytest.raises(AlreadyExists, match="changed since"):
         nbt.label(model, "in.csv", "out.csv")
+    with pytest.raises(AlreadyExists):
+        nbt.label(model, "out.csv", "out.csv")
     chunks.clear()
     nbt.label(model, "other.csv", "out.csv", overwrite=True)
     assert chunks == [3, 3, 2] and [row["answer"] for row in read()] == [*LABELS[:-1], "blue"]

@@ -154,6 +154,11 @@ def test_a_trained_model_knows_its_labels_and_its_template_wherever_it_is_loaded
     assert set(nbt.classify(model, "sky", np.array([1, 2, 2])).probabilities) == {"1", "2"}
 
 
+def test_spellings_that_the_model_cannot_tell_apart_do_not_split_the_confidence(sorter):
+    label = nbt.classify(sorter[0], "sky", ["blue", " blue ", "Blue", "red"])
+    assert label.probabilities.keys() == {"blue", "Blue", "red"} and label.confidence > 0.9
+
+
 @pytest.mark.parametrize(
     ("answers", "labels"),
     [(["blue", "red", "pink"], {*tiny.COLOURS.values(), "pink"}), (["yes", "no"] * 2, {"yes", "no"})],

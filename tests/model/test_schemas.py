@@ -4,15 +4,18 @@ import json
 from typing import Literal
 
 import jsonschema
+import pandas as pd
 import pydantic
 import pytest
 import torch
 
 import nbtoolkit as nbt
 from nbtoolkit.model.schemas import SchemaGuide
+from tests import tiny
+from tests.data import templates
 from tests.data.shipped import shipped
 from tests.devices import DEVICES
-from tests.exporters.common import model_with
+from tests.exporters.common import model_with, sentencepiece
 from tests.pipeline import Events, loaded
 
 PROMPTS = ["Hi", "What colour is the the lemon?", "sky", "?"]
@@ -41,6 +44,39 @@ def test_answers_fit_even_where_they_are_cut(tiny_model, family, temperature, de
     assert all(answer.was_cut for answer in answers) and "In 4 of 4 answers" in events.notes
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": r"^[a-z]+@[a-z]+\.com$"},
+        {"type": "string", "pattern": r"order \d\."},
+        {"type": "string", "minLength": 200},
+        {"type": "array", "items": {"type": "object", "required": ["a"]}, "minItems": 20},
+    ],
+)
+def test_json_is_closed_where_the_schema_asks_for_more(tiny_model, schema):
+    answer = nbt.generate(loaded(tiny_model()), "Hi", schema=schema, max_new_tokens=8, temperature=1, seed=1)
+    jsonschema.validate(json.loads(answer), schema)
+
+
+def test_json_is_closed_before_the_context_ends_or_else_it_is_not_given(tiny_model):
+    model, events = loaded(tiny_model(max_position_embeddings=96), max_length=64), Events()
+    Stop.model_validate_json(nbt.generate(model, "Hi", schema=Stop, max_new_tokens=500))
+    too_long = {"type": "array", "minItems": 200}
+    with pytest.raises(nbt.ToolkitError, match="ran out of tokens before its JSON"):
+        nbt.generate(model, "Hi", schema=too_long)
+    assert nbt.label(model, pd.Series(["Hi"]), schema=too_long, progress=events).answer.isna().all()
+    assert "JSON could fit the schema (row 0)" in events.notes
+
+
+@pytest.mark.parametrize("tokenizer", [sentencepiece, lambda: templates.sentencepiece_like(tiny.CHATML, "always")])
+def test_a_sentencepiece_model_keeps_to_a_schema(tokenizer, tmp_path):
+    model, pieces = loaded(model_with(tokenizer(), tmp_path / "base")), []
+    word = "é 休暇" if tokenizer is sentencepiece else "a b"  # Only the first falls back on bytes.
+    schema = {"type": "array", "prefixItems": [{"const": word}, {"type": "string"}], "minItems": 2}
+    answer = nbt.generate(model, "Hi", schema=schema, max_new_tokens=24, stream=pieces.append)
+    assert json.loads(answer)[0] == word and "".join(pieces) == answer == answer.content
+
+
 def test_a_batch_and_a_stream_give_the_same_whole_answers(tiny_model):
     model, pieces = loaded(tiny_model()), []
     schema = {"type": "array", "items": {"enum": ["red", "青", 7]}, "minItems": 2, "maxItems": 3}
@@ -54,7 +90,7 @@ def test_a_batch_and_a_stream_give_the_same_whole_answers(tiny_model):
 
 def written_by(model, schema, wish, limit=60):
     """The answer of a model that likes the tokens of `wish` best, each in its turn, and after them whitespace."""
-    guide = SchemaGuide(model.chat_format, schema, set(model.chat_format.stop_ids), [limit])
+    guide = SchemaGuide(model.chat_format, schema, set(model.chat_format.stop_ids), [limit], [9999])
     guide.begin(0)
     wished, tokens = guide.encoded(wish), []
     while guide.end_id not in tokens and len(tokens) < guide.most_tokens[0]:

@@ -14,7 +14,7 @@ from nbtoolkit.data.layouts.assembling import BuiltRow, RowBuilder
 from nbtoolkit.data.layouts.cells import lacks_prompt, may_be_structure
 from nbtoolkit.data.layouts.fields import ColumnKind, Layout, LayoutOptions, no_prompt_cause, unclear_columns_error
 from nbtoolkit.data.layouts.nesting import Flattener, with_object_opened
-from nbtoolkit.data.messages import holds_conversation, is_conversation
+from nbtoolkit.data.messages import holds_conversation, is_conversation, say
 from nbtoolkit.data.records import BadRecord, Fields, Reading, check_nesting, is_filled, shortened
 
 # So many of a column's cells are parsed to see whether they spell conversations.
@@ -57,6 +57,8 @@ class Converter:
         is_stray_text = isinstance(value, str) and usual and (usual.prompt or usual.conversation)
         if record is None or is_stray_text:
             raise BadRecord(f"a record must be an object with named fields, but this is {shortened(repr(value))}")
+        if self._reading.keeps_empty_rows and usual and usual.conversation and not any(map(is_filled, record.values())):
+            record = {**record, usual.conversation: [say("user", "")]}
         known_layout = self._layout_by_keys.get(tuple(record))
         if known_layout and known_layout.conversation:  # There is nothing to flatten.
             return [self._build_row(record)]
@@ -122,6 +124,8 @@ class Converter:
         layout = self._layout_with_usual_columns(keys) or layout or self._options.try_layout(keys, needs_answer=False)
         if layout:
             return layout
+        if self._reading.keeps_empty_rows and self.usual_layout and not self.usual_layout.conversation:
+            return self.usual_layout
         expected = f"; the others have {self.usual_layout}" if self.usual_layout else ""
         raise BadRecord(f"the record's fields ({listed(keys)}) do not say what to train on{expected}")
 

@@ -172,6 +172,8 @@ def table_records(rows: Iterable[NumberedRow], header_line: int, where: str, rea
     lines_above = []
     for number, cells in rows:
         if is_blank(cells):
+            if reading.keeps_empty_rows and header and isinstance(cells, list) and len(cells) == len(header):
+                yield Record(f"{where} {number}", dict.fromkeys(names, ""))
             continue
         place = f"{where} {number}"
         if number < header_line:
