@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
     from transformers import PreTrainedTokenizerBase
 
+# Earlier releases let whitespace run on, and can fail on a SentencePiece model's answer.
+_OLDEST_LLGUIDANCE = "1.8"
 _ACCEPTED = 'a JSON Schema such as {"type": "object", "properties": {"city": {"type": "string"}}}, or a pydantic class'
 # There is room for indented JSON, but none for endless whitespace. No keyword of a schema is passed over.
 _OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "lenient": False}
@@ -74,7 +76,7 @@ def schema_as_dict(given: object) -> JsonObject:
 def checked_schema(given: object) -> JsonObject:
     """`schema_as_dict`, which also refuses a schema that llguidance cannot hold."""
     schema = schema_as_dict(given)
-    features.require("llguidance", "A schema")
+    features.require("llguidance", "A schema", at_least=_OLDEST_LLGUIDANCE)
     from llguidance import LLMatcher
 
     if problem := LLMatcher.validate_grammar(_grammar(schema)):

@@ -1,5 +1,6 @@
 """Answers that fit a JSON Schema, from random models, which would write anything else."""
 
+import importlib.metadata
 import json
 from typing import Literal
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import nbtoolkit as nbt
-from nbtoolkit.model.schemas import SchemaGuide
+from nbtoolkit.model.schemas import SchemaGuide, checked_schema
 from tests import tiny
 from tests.data import templates
 from tests.data.shipped import shipped
@@ -146,3 +147,9 @@ def test_the_json_comes_after_any_reasoning(name, mode, tmp_path):
 def test_a_schema_is_refused_with_the_reason(tiny_model, options, words):
     with pytest.raises(nbt.ToolkitError, match=words):
         nbt.generate(loaded(tiny_model()), "Hi", **options)
+
+
+def test_an_old_llguidance_is_refused(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda package: "1.7.6")
+    with pytest.raises(nbt.ToolkitError, match=r"needs llguidance>=1\.8, and this is 1\.7\.6"):
+        checked_schema(Stop)
