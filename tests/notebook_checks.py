@@ -42,6 +42,7 @@ assert [plan.dtype for plan in cards.values()] == ["fp16", "bf16", "bf16"]
 assert tight.fits and not table[-1, 0].fits and table[-1, 4].fits
 """,
     "05": """
+assert nbt.generate(model, question, schema=schema).count("urgent") == 1
 assert evaluation.loss < evaluation.base.loss
 assert (merged / "config.json").exists() and (exports / "tuned.gguf").exists()
 assert "SFTTrainer" in script.read_text(encoding="utf-8")
