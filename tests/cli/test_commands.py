@@ -29,10 +29,9 @@ def test_plan_prints_what_python_shows(call, tiny_model):
     flags = "--machine", "colab-t4", "--gradient-checkpointing", "--no-fast", "--lora-targets", "q_proj,v_proj"
     recipe = nbt.Recipe(tiny_model(), gradient_checkpointing=True, fast=False, lora_targets=["q_proj", "v_proj"])
     in_python = repr(nbt.plan(recipe, machine="colab-t4"))
-    assert call("plan", tiny_model(), *flags)[:2] == (
-        0,
-        in_python.replace(" and lora_alpha ", " and --lora-alpha ") + "\n",
-    )
+    with_flags = in_python.replace(" and lora_alpha ", " and --lora-alpha ")
+    with_flags = with_flags.replace("unless learning_rate ", "unless --learning-rate ")
+    assert call("plan", tiny_model(), *flags)[:2] == (0, with_flags + "\n")
     assert json.loads(call("plan", tiny_model(), *flags, "--json")[1])["dtype"] == "fp16"
 
 
