@@ -224,3 +224,10 @@ def test_the_command_prints_saves_and_cleans(capsys):
     assert main(["audit", "one.csv", "--drop", "conflicts"]) == 2
     assert main(["audit", "one.csv", "--output", "one.csv", "--overwrite"]) == 2
     assert Path("one.csv").read_text(encoding="utf-8") == FILE
+
+
+def test_rows_without_an_answer_are_found_only_beside_rows_with_one():
+    found = nbt.audit(rows(("Where is it?", "delivery"), ("Anyone there?", ""), ("Refund me", "billing")))
+    assert found.empty_answers == found.to_drop("empty_answers") == [1]
+    assert not nbt.audit(load_data([{"prompt": "Where is it?"}, {"prompt": "Refund me"}], response="")).findings
+    assert not nbt.audit(load_data([{"text": "Snow is white."}, {"text": "Grass is green."}])).findings

@@ -26,7 +26,7 @@ from nbtoolkit.data.auditing.labels import (
 from nbtoolkit.data.auditing.repeats import Repeats, record_in, texts_of
 from nbtoolkit.data.chat.row_kinds import RowKinds, is_short
 from nbtoolkit.data.loading import load_for_any
-from nbtoolkit.data.messages import say
+from nbtoolkit.data.messages import is_answer, say
 from nbtoolkit.data.records import counted, rows_of, shortened
 from nbtoolkit.data.report import Report
 from nbtoolkit.data.rows import Data, count_overlap
@@ -152,6 +152,7 @@ class _Auditor:
         spellings = defaultdict(list)
         for label, usual in self._usual.items():
             spellings[usual].append(label)
+        empty_answers = self._empty_answers()
         findings = [
             self._duplicates(),
             self._leaks(),
@@ -159,6 +160,7 @@ class _Auditor:
             self._spellings(),
             self._rare_labels(),
             self._wrong_labels(),
+            empty_answers,
         ]
         against = f", against {counted(len(self._test), 'test row')}" if self._test else ""
         return Audit(
@@ -169,6 +171,7 @@ class _Auditor:
             spellings=[labels for labels in spellings.values() if len(labels) > 1],
             rare_labels=self._rare,
             suspects=list(self._suspects.looks_like),
+            empty_answers=empty_answers.drop,
             findings=[finding for finding in findings if finding.groups],
             notes=self.notes,
         )
@@ -256,6 +259,21 @@ class _Auditor:
             [[self._row(index, f"looks like {label}")] for index, label in looks_like.items()],
             looks_like,
             "Drop the rows whose label may be wrong ({})",
+        )
+
+    def _empty_answers(self) -> AuditFinding:
+        blank = [index for index, row in enumerate(self._rows) if not (row.answer.strip() or row.rejected)]
+        if len(blank) == len(self._rows):  # Plain text, and prompts for GRPO, need no answers.
+            blank = []
+        conversations = {index: self._train[index].get("messages") for index in blank}
+        drop = [index for index, messages in conversations.items() if messages and not any(map(is_answer, messages))]
+        return self._finding(
+            "empty_answers",
+            f"{counted(len(drop), 'row')} without an answer",
+            "The model has nothing to imitate there. Fill the answers in, or drop the rows.",
+            [[self._row(index)] for index in drop],
+            drop,
+            "Drop the rows without an answer ({})",
         )
 
     def _finding(

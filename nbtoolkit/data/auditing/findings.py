@@ -16,7 +16,7 @@ from nbtoolkit.data.records import counted, shortened
 from nbtoolkit.data.row_files import write_rows
 from nbtoolkit.data.rows import printable, scrolling
 
-KINDS = ("duplicates", "leaks", "conflicts", "spellings", "rare_labels", "suspects")
+KINDS = ("duplicates", "leaks", "conflicts", "spellings", "rare_labels", "suspects", "empty_answers")
 
 _COLUMNS = ("finding", "group", "data", "index", "file", "line", "prompt", "answer", "note")
 _HEADER = ("Where", "Prompt", "Answer", "")
@@ -115,6 +115,8 @@ class Audit:
     """Each label that has too few rows, with their number."""
     suspects: list[int]
     """The rows whose label looks wrong, the likeliest first."""
+    empty_answers: list[int]
+    """The rows without an answer, if other rows have one."""
     findings: list[AuditFinding]
     """The same with the rows' places and texts, for each kind of which there is any."""
     notes: list[str]
