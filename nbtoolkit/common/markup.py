@@ -66,6 +66,7 @@ def folded(summary: object, *children: object) -> Html:
 def code(*children: object) -> Html:
     """A block that keeps its line breaks, for commands and users' text."""
     style = f"white-space:pre-wrap;overflow-wrap:anywhere;margin:4px 0;padding:6px 8px;background:{SHADE}"
+    style += ";word-break:normal"  # JupyterLab breaks the lines of a <pre> in the middle of a word.
     return tag("pre", *children, style=f"{style};color:inherit;border-radius:4px;line-height:1.4")
 
 

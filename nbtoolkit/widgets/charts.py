@@ -106,7 +106,7 @@ def coverage_chart(curve: CoverageCurve) -> markup.Html:
     # The bound of the first few rows is near 0, and would flatten all that matters.
     lowest = min(curve.observed[len(curve.rows) // 10 :].min(), curve.at_least[-1])
     bottom = max(0, lowest - 0.3 * (1 - lowest) - 0.02)
-    axes.set(xlim=(0, 1.02), ylim=(bottom, 1 + 0.03 * (1 - bottom)))
+    axes.set(xlim=(0, 1.06), ylim=(bottom, 1 + 0.03 * (1 - bottom)))
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0 if bottom < 0.95 else 1))

@@ -110,6 +110,12 @@ class Chat(Panel):
                 self._draw()
         return turn.answers[speakers[-1]]
 
+    def set_title(self, title: str) -> None:
+        """Put another title above the conversation."""
+        if title != self._title:
+            self._title = title
+            self._draw()
+
     def clear(self) -> None:
         """Forget the conversation."""
         self._turns = []

@@ -154,7 +154,10 @@ class Dashboard(Panel):
         self.gauge: MemoryGauge | None = None
         self.stop_button = ipywidgets.Button(description="Stop", tooltip="Save and pause the run")
         self.resume_button = ipywidgets.Button(description="Resume", disabled=True)
-        self.buttons = ipywidgets.HBox([self.stop_button, self.resume_button], layout={"display": "none"})
+        self._stop_hint = ipywidgets.HTML(markup.muted("Stop saves and pauses the run. You can resume it later."))
+        self.buttons = ipywidgets.HBox([self.stop_button, self.resume_button, self._stop_hint])
+        self.buttons.layout.align_items = "center"
+        set_visible(self.buttons, False)
         self.notes = ipywidgets.HTML()
 
         self._state = "Preparing"
@@ -212,6 +215,8 @@ class Dashboard(Panel):
             status = controls.run.status
             self.stop_button.disabled = status != "running"
             self.resume_button.disabled = status in ("running", "finished")
+            set_visible(self._stop_hint, status == "running")
+            set_visible(self.buttons, status != "finished")
             if status != "running":
                 self.finish(status.capitalize(), controls.run)
             on_change()

@@ -130,8 +130,8 @@ class DataPicker(Panel):
             arguments["prompt"] = self.prompt.value
         if self.response.value is not None:
             arguments["response"] = self.response.value
-        if self.system.value or self._removes_system:
-            arguments["system"] = self.system.value
+        if self._system_prompt() or self._removes_system:
+            arguments["system"] = self._system_prompt()
         if self.skip.value:
             arguments["on_error"] = "skip"
         if encoding := self.encoding.value.strip():
@@ -182,7 +182,8 @@ class DataPicker(Panel):
         self.reload = ipywidgets.Button(description="Read the file again")
         self.prompt = labelled(ipywidgets.Dropdown, _LABELS["prompt"], options=[_DETECT])
         self.response = labelled(ipywidgets.Dropdown, _LABELS["response"], options=[_DETECT])
-        self.system = _text_box("system", "Optional: text, or a column's name")
+        self.system = labelled(ipywidgets.Textarea, _LABELS["system"], rows=2, continuous_update=False)
+        self.system.placeholder = "Optional: text, or a column's name. Then click outside the box"
         self.ignore = _text_box("ignore", "Optional: columns to leave out, with commas between")
         self.encoding = _text_box("encoding", ENCODING_HINT)
         self.skip = labelled(ipywidgets.Checkbox, _LABELS["skip"])
@@ -246,6 +247,11 @@ class DataPicker(Panel):
         options = [_DETECT, *((name, name) for name in names if name), no_column]
         dropdown.options = options
         dropdown.index = [value for _, value in options].index(chosen)
+
+    def _system_prompt(self) -> str:
+        """The box's text. An Enter at the end of what was typed must not turn a column's name into a text."""
+        is_edited = self.system.value != self._values_in_code["system"]
+        return self.system.value.rstrip("\n") if is_edited else self.system.value
 
     def _ignored_fields(self) -> list[str]:
         is_edited = self.ignore.value != self._values_in_code["ignore"]

@@ -28,6 +28,7 @@ from nbtoolkit.widgets.base import Panel, fitted_button, set_visible
 _COPIES = "nbtoolkit-downloads"
 _LARGEST_COPIED_UNASKED = 100 * 2**20
 _LINK_STYLE = f"color:{markup.BLUE};font-weight:600;text-decoration:underline;overflow-wrap:anywhere"
+_PLACE_STYLE = "opacity:.75;font-size:.85em;line-height:1.2;margin-bottom:6px;overflow-wrap:anywhere"
 # The clipboard's API is missing on a page without https, and may be forbidden in a frame. The old command is neither.
 _COPY_SCRIPT = (
     "const code = this.nextElementSibling;"
@@ -113,7 +114,9 @@ class Download(Panel):
         byte_count = file.stat().st_size
         amount = format_bytes(byte_count) if byte_count >= 1024 else f"{byte_count:,} bytes"
         size = markup.tag("span", f" ({amount})", style="opacity:.75")
-        content = markup.tag("div", markup.Html(link), size, style="line-height:26px")
+        # Only Jupyter's own pages follow the link. Elsewhere, as in VS Code, the user takes the file from its place.
+        place = markup.tag("div", file.relative_to(_notebook_folder()).as_posix(), style=_PLACE_STYLE)
+        content = markup.tag("div", markup.Html(link), size, place, style="line-height:26px")
         self._output.outputs = ({"output_type": "display_data", "data": {"text/html": content}, "metadata": {}},)
         set_visible(self.button, False)
 

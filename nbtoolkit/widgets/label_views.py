@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nbtoolkit.evaluation.scores import Evaluation
 
 _MOST_LABELS = 12
+_MODEST_ACCURACY = 0.9
 _CELL = "padding:2px 3px;min-width:1.5em;text-align:center;vertical-align:middle"
 _RIGHT = "58,154,92"
 _WRONG = "214,73,63"
@@ -29,6 +30,8 @@ def label_views(evaluation: Evaluation) -> markup.Html:
         caption = "Accept only the most confident answers, and they are this accurate."
         if evaluation.scores.get("valid_label", 1) < 1:
             caption += " Here the model has to choose a label, so it can do better than in the table above."
+        if evaluation.threshold(_MODEST_ACCURACY) is None:
+            caption += f" {evaluation.describe_threshold(_MODEST_ACCURACY)}"
         blocks.append(_block("Accuracy against coverage", coverage_chart(curve), caption, flex="1 1 280px"))
     if evaluation.by_label:
         blocks.append(_confusion_block(evaluation))

@@ -9,6 +9,7 @@ argument that the code gave at the time, so that an argument which has been edit
 from __future__ import annotations
 
 import json
+import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypedDict
@@ -181,4 +182,13 @@ def _parse_file(path: Path, content: bytes) -> dict[str, dict[str, _StoredPick]]
 
 def _listed(picked: Mapping[str, object], labels: Mapping[str, str]) -> str:
     """Picks as text, such as "Dtype bf16, LoRA rank 8"."""
-    return ", ".join(f"{labels.get(name, name)} {value_in_words(value)}" for name, value in picked.items())
+    return ", ".join(f"{labels.get(name, name)} {_pick_in_words(value)}" for name, value in picked.items())
+
+
+def _pick_in_words(value: object) -> str:
+    """A value that can be told from its label: a switch is on or off, and several words are in quotes."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, str) and len(words := value.split()) > 1:
+        return f'"{textwrap.shorten(" ".join(words), 100, placeholder="…")}"'
+    return value_in_words(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 import ipywidgets
@@ -42,14 +43,13 @@ class PlanView(Panel):
         buttons = wrapping_row(toggles, margin="6px 0 0")
         self.show(self.verdict, gauge, buttons, self.reasons, self.memory, self.suggestions)
 
-    @property
-    def concern(self) -> str:
-        """Why the plan does not fit, or else its first warning. Empty if there is neither."""
+    def concern(self, known: Container[str]) -> str:
+        """Why the plan does not fit, or else its first warning that is not `known`. Empty if there is neither."""
         if self.plan is None:
             return ""
         if not self.plan.fits:
             return for_widgets(self.plan.verdict)
-        return for_widgets(self.plan.warnings[0]) if self.plan.warnings else ""
+        return next((for_widgets(warning) for warning in self.plan.warnings if warning not in known), "")
 
     def update(self, recipe: Recipe, data: Data | None, machine: Machine | None) -> None:
         """Plan again, and show the plan or the error. `machine` is None for this computer as it is now."""

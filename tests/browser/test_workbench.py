@@ -58,7 +58,7 @@ class Bench:
 
     def enter(self, label, text):
         self.control(label).fill(text)
-        self.control(label).press("Enter")
+        self.control(label).press("Tab" if label == "System prompt" else "Enter")
 
     def choose(self, label, start):
         option = self.control(label).locator(
@@ -190,6 +190,7 @@ def test_the_cell_run_again_shows_the_live_run_with_stop(bench):
     bench.click("Export")
     bench.shows('Let it finish, or click "Stop"')
     bench.open("Train")
+    bench.shows("Stop saves and pauses the run")
     bench.click("Stop")
     bench.shows("Needs attention · A run is unfinished: paused after step")
     bench.lacks("Let it finish")
@@ -205,7 +206,7 @@ def test_after_a_restart_the_data_is_back_and_the_paused_run_is_offered(bench):
     bench.click("Stop")
     bench.shows("Needs attention · A run is unfinished")
     bench.open("Data")
-    bench.shows("Prompt left, Answer right, System prompt Name a colour.")
+    bench.shows('Prompt left, Answer right, System prompt "Name a colour."')
     bench.shows("mine.csv: 32 rows to train on, 8 held out, 2 dropped")
     assert len(bench.runs()) == 1
 
@@ -231,6 +232,7 @@ def test_the_held_out_curve_before_and_after_and_the_verdict(bench):
     bench.shows("On 8 rows the model is better")
     bench.shows(re.compile(r"Before\s+After\s+Change\s+95% interval"))
     bench.shows("Without fine-tuning")
+    bench.shows("held-out rows to show 90% accuracy")
     expect(bench.area.get_by_alt_text("Accuracy against coverage")).to_be_visible()
     lines = ROWS.splitlines()
     rows = bench.downloaded_rows("all answers")
@@ -319,6 +321,7 @@ def test_a_file_is_labelled_with_the_confidence_and_downloaded(bench):
     rows = bench.downloaded_rows("new-labelled.csv")
     assert [(row["id"], row["answer"]) for row in rows] == [("1", "green"), ("2", ""), ("3", "black")]
     assert 0.25 < float(rows[0]["confidence"]) <= 1
+    bench.shows("So check the answers by hand")
 
 
 def test_an_export_is_replaced_after_a_confirmation_and_the_shown_code_runs(bench):

@@ -86,3 +86,12 @@ def test_an_announced_upload_that_does_not_come_has_a_message_and_a_fresh_button
     assert "&lt;b&gt;.csv is too large" in line.value and picker.upload is not first
     upload(SimpleNamespace(upload=first), "d.csv", b"question,answer\na,b\n")  # This server takes it after all.
     assert len(picker.value) == 1 and "Uploaded d.csv" in line.value
+
+
+def test_a_system_prompt_has_several_lines_and_a_last_enter_is_no_part_of_it():
+    path = write("d.csv", "prompt,response,tone\ncat,chat,Be kind.\n")
+    picker = DataPicker(path)
+    for typed, meant in {"Translate.\nBe brief.\n": "Translate.\nBe brief.", "tone\n": "Be kind."}.items():
+        picker.system.value = typed
+        assert picker.system.rows > 1 and picker.value[0]["messages"][0]["content"] == meant
+    assert DataPicker(path, system="As given.\n").arguments["system"] == "As given.\n"

@@ -376,7 +376,44 @@ def test_labelling_is_stopped_and_continued_and_replaces_only_when_asked(bench, 
     assert "Labelled 6 rows" in run("Label the file") and "after 2 of 6 rows" in label.static_html()
     output.write_text("mine")
     assert "already exists" in run("Label the file") and output.read_text() == "mine"
+    run("Keep the file")
+    assert label.result.file.read_text() == "mine"
+    run("Label the file")
     assert "Labelled 6 rows" in run("Replace the file") and "confidence" in output.read_text()
+
+
+def test_renaming_a_run_keeps_its_chat_its_labelled_file_and_its_export(bench):
+    label = step(bench, "Label a file")
+    click(bench, "Train", "Evaluate")
+    label.source.value = write_rows("new.csv", 3, start=50)
+    click(bench, "Label the file")
+    label.thread.join()
+    click(bench, "Open the chat", "Export")
+    steps = [step(bench, "Chat"), label, step(bench, "Export")]
+    results = [one.result for one in steps]
+    step(bench, "Runs").name.value = "March"
+    assert all(results) and [one.result for one in steps] == results
+    assert all('the run "March"' in repr(shown) for shown in (*steps, results[0]))
+    assert bench.buttons["Open the chat"].layout.display == "none"
+
+
+def test_the_label_step_counts_the_answers_below_the_threshold(bench):
+    label = step(bench, "Label a file")
+    evaluation = types.SimpleNamespace(threshold=lambda accuracy: types.SimpleNamespace(confidence=0.8))
+    label._confidences = [0.5, 0.79, 0.8, 0.9]
+    assert "2 answers with a lower confidence" in label._what_to_check(evaluation)
+
+
+def test_faults_of_the_file_are_settled_in_the_first_two_steps(bench):
+    with open("rows.csv", "a") as file:
+        file.write("too,many,cells\nAnyone there?,\n")
+    bench.picker.skip.value = True
+    click(bench, "Check the data")
+    assert "1 row without an answer" in repr(step(bench, "Check the data"))
+    step(bench, "Check the data").result.boxes["empty_answers"].value = True
+    assert "Skipped 1 broken record" in step(bench, "Data").static_html()
+    assert "Skip broken lines on" in step(bench, "Data").static_html()
+    assert not any(words in repr(step(bench, "Model and settings")) for words in ("Skipped", "empty"))
 
 
 def test_an_interrupted_click_is_no_error(bench, monkeypatch):
@@ -396,6 +433,7 @@ def test_a_large_folder_is_packed_on_request_and_colab_streams_it(monkeypatch):
     assert link.file is None
     link.button.click()
     assert zipfile.ZipFile(link.file).read("model/weights") == b"0123"
+    assert f">{link.file.relative_to(Path.cwd())}<" in link._output.outputs[0]["data"]["text/html"]
     link.close()
     assert not Path("nbtoolkit-downloads").exists()
 

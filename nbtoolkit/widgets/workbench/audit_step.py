@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _CHECK = "Check the data"
 _BRING_BACK = "Bring the dropped rows back"
-_PURPOSE = "This looks for duplicates, contradictions and wrong labels. Your file is never changed."
+_PURPOSE = "This looks for duplicates, contradictions, empty answers and wrong labels. Your file is never changed."
 
 
 class AuditStep(WorkbenchStep):

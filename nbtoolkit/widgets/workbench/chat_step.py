@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbtoolkit.widgets.base import set_visible
 from nbtoolkit.widgets.chat import Chat
 from nbtoolkit.widgets.workbench.run_picker import RunPicker
 from nbtoolkit.widgets.workbench.session import WorkbenchSession
@@ -33,9 +34,14 @@ class ChatStep(WorkbenchStep):
         picker = self._run_picker
         run = picker.run
         model = self._session.loaded_model(run) if self.result and run else None
-        return picker.run_version, run and picker.name(run), self._session.is_training, id(model)
+        return picker.run_version, self._session.is_training, id(model)
+
+    def draw(self) -> None:
+        run = self._run_picker.run
+        set_visible(self.buttons["Open the chat"], self.result is None)
+        if self.result and run:
+            self.result.set_title(f"Chat with {self._run_picker.describe(run)}")
 
     def _open_chat(self) -> None:
         run = self._run_picker.require_run()
-        title = f"Chat with {self._run_picker.describe(run)}"
-        self.set_result(Chat(self._run_picker.load(run, self.progress), title=title))
+        self.set_result(Chat(self._run_picker.load(run, self.progress)))

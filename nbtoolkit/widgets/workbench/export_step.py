@@ -42,8 +42,7 @@ class ExportStep(WorkbenchStep):
         super().__init__()
         self._session = session
         self._run_picker = run_picker
-        # The outcome of the last click: what was written, or the question whether to replace what is there.
-        self._written = ""
+        # Whether to replace what is there, if the last click had to ask.
         self._question = ""
         if format not in _FORMATS:
             format = "adapter"
@@ -66,29 +65,24 @@ class ExportStep(WorkbenchStep):
     def status(self) -> StepStatus:
         if self._question:
             return StepStatus(ATTENTION, self._question)
-        if self._written:
-            return StepStatus(DONE, self._written)
-        if run := self._run_picker.run:
-            return StepStatus(TO_DO, f"Save {self._run_picker.describe(run)} for other programs")
-        return StepStatus(TO_DO, "After training, save the model for other programs")
+        run = self._run_picker.run
+        if run is None:
+            return StepStatus(TO_DO, "After training, save the model for other programs")
+        if self.result:
+            return StepStatus(DONE, f"Wrote {self._run_picker.describe(run)} to {self.target}")
+        return StepStatus(TO_DO, f"Save {self._run_picker.describe(run)} for other programs")
 
     def inputs(self) -> object:
-        picker = self._run_picker
-        name = picker.run and picker.name(picker.run)
-        return picker.run_version, name, self._session.is_training, self.format.value, self.target
+        return self._run_picker.run_version, self._session.is_training, self.format.value, self.target
 
     def draw(self) -> None:
         set_notice(self._outcome, "warning", self._question)
-        self.buttons["Export"].button_style = "" if self._question or self._written else "primary"
+        self.buttons["Export"].button_style = "" if self._question or self.result else "primary"
         for label in ("Replace", "Cancel"):
             set_visible(self.buttons[label], bool(self._question))
 
-    def has_outcome(self) -> bool:
-        return bool(self._written)
-
     def forget_outcome(self) -> None:
         super().forget_outcome()
-        self._written = ""
         self._question = ""
 
     def _suggest_path(self, change: traitlets.Bunch) -> None:
@@ -99,7 +93,6 @@ class ExportStep(WorkbenchStep):
     def _export(self, *, overwrite: bool) -> None:
         from nbtoolkit.exporters import export
 
-        self._written = ""
         self._question = ""
         self.set_result(None)
         run = self._run_picker.require_run()
@@ -112,7 +105,6 @@ class ExportStep(WorkbenchStep):
             warning = "" if error.is_export else " It is not an export, and all that it holds would be deleted."
             self._question = f"{error.path} already exists.{warning} Replace it with {self._run_picker.describe(run)}?"
             return
-        self._written = f"Wrote {self._run_picker.describe(run)} to {self.target}"
         self.set_result(_to_take_away(path.resolve()))
 
 

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import ipywidgets
 
@@ -38,8 +39,11 @@ from nbtoolkit.widgets.workbench.run_picker import RunPicker
 from nbtoolkit.widgets.workbench.session import WorkbenchSession
 from nbtoolkit.widgets.workbench.step import ATTENTION, DONE, RUNNING, TO_DO, StepStatus, WorkbenchStep
 
+if TYPE_CHECKING:
+    from nbtoolkit.evaluation.scores import Evaluation
+
 _LABEL = "Label the file"
-_AS_IN_TRAINING = ("The same column as in training", None)
+_AS_IN_TRAINING = ("As in training, or else found by its name", None)
 _ACCURACIES = [(f"{percent}%", percent / 100) for percent in (80, 90, 95, 98, 99)]
 
 
@@ -61,12 +65,13 @@ class LabelStep(WorkbenchStep):
         # The outcome of the last click: what was written, how far it came, or the question whether to replace a file.
         self._outcome: StepStatus | None = None
         self._asks_to_replace = False
+        self._confidences: list[float] = []
         self._suggested_target = ""
 
         self._make_controls()
         self.add_button(_LABEL, functools.partial(self._label, overwrite=False), style="primary")
         self.add_button("Replace the file", functools.partial(self._label, overwrite=True), style="danger")
-        self.add_button("Keep the file", self.forget_outcome)
+        self.add_button("Keep the file", self._keep_file)
         self.stop_button = fitted_button("Stop")
         self.stop_button.on_click(lambda button: self._stop.set())
         self._button_row.children += (self.stop_button,)
@@ -77,9 +82,13 @@ class LabelStep(WorkbenchStep):
     def status(self) -> StepStatus:
         if self._is_labelling:
             return StepStatus(RUNNING, f"Labelled {self._rows_done:,} of {counted(self._row_count, 'row')}")
+        run = self._run_picker.run
+        if run and self._outcome and self._outcome.kind == DONE:  # The run may have been renamed since.
+            where = typed_path(self.target.value)
+            return StepStatus(DONE, f"{self._outcome.summary} with {self._run_picker.describe(run)}, in {where}.")
         if self._outcome:
             return self._outcome
-        if run := self._run_picker.run:
+        if run:
             return StepStatus(TO_DO, f"Have {self._run_picker.describe(run)} answer each row of a file")
         return StepStatus(TO_DO, "After training, have the model answer each row of a file")
 
@@ -101,7 +110,7 @@ class LabelStep(WorkbenchStep):
             set_line(self._outcome_line, "")
         else:
             severity = "warning" if self._asks_to_replace else "ok" if outcome.kind == DONE else "info"
-            set_notice(self._outcome_line, severity, outcome.summary)
+            set_notice(self._outcome_line, severity, self.status().summary)
 
         set_visible(self.confidence, self._knows_labels)
         set_visible(self.limit, self._run_picker.run is not None and not self._classifies)
@@ -109,6 +118,7 @@ class LabelStep(WorkbenchStep):
 
     def forget_outcome(self) -> None:
         super().forget_outcome()
+        self._confidences = []
         self._outcome = None
         self._asks_to_replace = False
 
@@ -179,20 +189,39 @@ class LabelStep(WorkbenchStep):
         has_confidences = evaluation is not None and evaluation.has_confidences
         set_visible(self.accuracy, has_confidences)
         if evaluation and has_confidences:
-            text = evaluation.describe_threshold(self.accuracy.value)
+            text = f"{evaluation.describe_threshold(self.accuracy.value)} {self._what_to_check(evaluation)}"
         elif evaluation and evaluation.task != tasks.LABELS:
             text = "The confidence is the model's probability for its answer, among those of the training rows."
         else:
             text = "Evaluate this run to learn above which confidence its labels can be trusted."
         set_line(self._threshold, indented(markup.muted(text)) if self._classifies else "")
 
+    def _what_to_check(self, evaluation: Evaluation) -> str:
+        """What the accuracy goal means for the labelled file, which is the same whatever the goal."""
+        found = evaluation.threshold(self.accuracy.value)
+        if found is None:
+            return "So check the answers by hand, those with the lowest confidence first."
+        if not self._confidences:
+            return "All rows get a label, so check those with a lower confidence by hand."
+        unsure = sum(confidence < found.confidence for confidence in self._confidences)
+        return f"Your file has {counted(unsure, 'answer')} with a lower confidence, to check by hand."
+
     # Labelling
+
+    def _keep_file(self) -> None:
+        """Leave the file that is there, and offer it for download."""
+        self.forget_outcome()
+        path = Path(typed_path(self.target.value)).expanduser()
+        if path.is_file():
+            self.set_result(Download.of(path))
 
     def _label(self, *, overwrite: bool) -> None:
         from nbtoolkit.model import answer_tables, labelling
         from nbtoolkit.model.generation import Request
+        from nbtoolkit.model.labels import Label
 
         self._outcome = None
+        self._confidences = []
         self._asks_to_replace = False
         self.set_result(None)
         run = self._run_picker.require_run()
@@ -211,12 +240,14 @@ class LabelStep(WorkbenchStep):
                 'This file lacks the column of training. Under "Prompt", choose the one to use.'
             ) from None
         request = Request.checked(model, self.limit.value, True, classifies=self._classifies)
-        subject = self._run_picker.describe(run)
 
         def write() -> None:
             answers = labelling.answer_rows(model, rows, request, target, self._on_event, overwrite=overwrite)
             count = counted(sum(map(bool, answers)), "row")
-            self._outcome = StepStatus(DONE, f"Labelled {count} with {subject}, in {target}.")
+            self._outcome = StepStatus(DONE, f"Labelled {count}")
+            self._confidences = [
+                answer.confidence for answer in answers if isinstance(answer, Label) and answer.confidence
+            ]
             path = Path(target).expanduser()
             preview = records_html(first_records(str(path)), "The first labelled rows")
             self.set_result(ipywidgets.VBox([Download.of(path), ipywidgets.HTML(preview)]))

@@ -51,7 +51,8 @@ class SettingsStep(WorkbenchStep):
             return StepStatus(ATTENTION, problem)
         if plan is None:
             return StepStatus(RUNNING, "Reading the model's config…")
-        if concern := panel.view.concern:
+        # What came up in reading the file stands in the step Data, and no setting changes it.
+        if concern := panel.view.concern(known=panel.data.origin.warnings() if panel.data else ()):
             return StepStatus(ATTENTION, concern)
         return StepStatus(DONE, _describe_plan(plan, self._run_picker))
 
