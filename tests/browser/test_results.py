@@ -6,6 +6,7 @@ from playwright.sync_api import sync_playwright
 
 import nbtoolkit as nbt
 from nbtoolkit.evaluation.scores import Breakdown
+from nbtoolkit.evaluation.tasks import LABELS
 from nbtoolkit.evaluation.thresholds import Classified
 from tests.browser.lab import _QUIET, CHROMIUM, needs_chromium
 from tests.widgets.test_comparison import evaluation
@@ -17,6 +18,7 @@ def test_long_unbroken_text_and_many_labels_stay_on_the_page():
     labels = [f"{n}{'x' * 70}" for n in range(77)]
     shown = dataclasses.replace(
         evaluation(2),
+        task=LABELS,
         prompts=("p" * 400,) * 2,
         answers=("a" * 400,) * 2,
         by_label=Breakdown("Label", {label: {"rows": 40} for label in labels}),
