@@ -8,6 +8,7 @@ import html
 import sys
 import threading
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import ipywidgets
@@ -29,9 +30,12 @@ _NOT_IN_SAVED_COPY = (ipywidgets.Button, ipywidgets.ToggleButton, ipywidgets.Fil
 
 # JupyterLab and Notebook 7 forget their display ids when the page is reloaded, and drop all later updates of a copy.
 # This script runs when the live widget appears, and writes those updates into the notebook itself. It learns the
-# notebook from the widget manager that sends a hidden button's click, and the click asks for the copy as it is now.
+# notebook from the widget manager that sends a hidden button's click. That click asks for all copies as they are now,
+# because a page that loads beside a busy kernel may fail to show some other one.
 _KEEP_COPY_CURRENT = """this.onload = null;
 window._JUPYTERLAB?.["@jupyter-widgets/jupyterlab-manager"]?.get("./index").then(load => {
+  const page = this.closest(".jp-Notebook") ?? this;
+  if (page.nbtHasAsked) return;
   const follow = ({sessionContext, model}) => sessionContext.iopubMessage.connect((_, {header, content}) => {
     const name = content.transient?.display_id, html = content.data?.["text/html"];
     if (header.msg_type !== "update_display_data" || !name?.startsWith("nbt-")) return;
@@ -43,12 +47,13 @@ window._JUPYTERLAB?.["@jupyter-widgets/jupyterlab-manager"]?.get("./index").then
   });
   const managers = load().WidgetManager.prototype, callbacks = managers.callbacks;
   managers.callbacks = function (view) { this.nbtFollows ||= follow(this.context); return callbacks.call(this, view); };
-  try { this.closest(".widget-vbox").querySelector(":scope > button").click(); }
+  try { this.closest(".widget-vbox").querySelector(":scope > button").click(); page.nbtHasAsked = true; }
   finally { managers.callbacks = callbacks; }
 })"""
 
 # Inside `batched_updates`, its `views` are the SavedViews that this thread has changed.
 _batch = threading.local()
+_displayed_views: weakref.WeakSet[SavedView] = weakref.WeakSet()
 
 
 class Panel(ipywidgets.VBox):
@@ -132,7 +137,7 @@ class SavedView:
         rule = f'<style class="{self._name}-live" onload="{html.escape(_KEEP_COPY_CURRENT)}">{hide_copy}</style>'
         self._style_rule = ipywidgets.HTML(rule, layout={"display": "none"})
         self._ask_for_copy = ipywidgets.Button(layout={"display": "none"})
-        self._ask_for_copy.on_click(self._send_again)
+        self._ask_for_copy.on_click(self._send_all_again)
         self._live = ipywidgets.VBox([panel, self._ask_for_copy, self._style_rule], layout={"overflow": "visible"})
 
     def display(self) -> None:
@@ -141,6 +146,7 @@ class SavedView:
         self._observe_panel()
         self._shown = self._copy()
         display(self._shown, raw=True, display_id=self._name)
+        _displayed_views.add(self)
 
     def refresh(self, change: object = None) -> None:
         """Rewrite the copy if the panel looks different. Inside `batched_updates`, that waits for the block's end."""
@@ -157,12 +163,15 @@ class SavedView:
             update_display(copy, raw=True, display_id=self._name)
 
     def close(self) -> None:
+        _displayed_views.discard(self)
         for widget in (self._style_rule, self._ask_for_copy, self._live):
             widget.close()
 
-    def _send_again(self, button: object) -> None:
-        """Send the latest copy to a page that may have missed it."""
-        update_display(self._shown, raw=True, display_id=self._name)
+    @staticmethod
+    def _send_all_again(button: object) -> None:
+        """Send the latest copy of every panel to a page that may have missed them."""
+        for view in list(_displayed_views):
+            update_display(view._shown, raw=True, display_id=view._name)
 
     def _observe_panel(self) -> None:
         """Watch every widget in the panel, also new ones. Observing again with the same handler changes nothing."""

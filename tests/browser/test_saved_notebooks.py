@@ -86,7 +86,7 @@ def saved(notebook, cell):
 def until_saved(notebook, cell, text):
     deadline = time.monotonic() + PATIENCE / 1000
     while text not in saved(notebook, cell):
-        assert time.monotonic() < deadline, f"{text!r} was not saved"
+        assert time.monotonic() < deadline, f"{text!r} was not saved. On screen: {notebook.output(cell).inner_text()}"
         time.sleep(0.3)
 
 
