@@ -75,7 +75,7 @@ class LabelTree:
         counts = list(map(len, tokens))
         places = DeviceArrays(rows=np.repeat(np.arange(len(nodes)), counts), tokens=np.concatenate(tokens))
         rows = places.on(logits.device, "rows")
-        picked = logits.log_softmax(-1, dtype=torch.float32)[rows, places.on(logits.device, "tokens")].cpu()
+        picked = logits.float().log_softmax(-1)[rows, places.on(logits.device, "tokens")].cpu()
         require_finite(picked.exp())
         return dict(zip(nodes, np.split(picked.numpy(), np.cumsum(counts)[:-1]), strict=True))
 
