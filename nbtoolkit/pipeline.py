@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from nbtoolkit import hardware
 from nbtoolkit.common import kernel
-from nbtoolkit.common.errors import ToolkitError, resuming, switch
+from nbtoolkit.common.errors import ToolkitError, count, resuming, switch
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.installing import features
@@ -114,6 +114,8 @@ def plan(
     data: Data | None = None,
     *,
     machine: Machine | PathLike | None = None,
+    processes: int = 1,
+    nodes: int = 1,
     progress: ProgressOption = "auto",
 ) -> Plan:
     """Resolve every "auto" and estimate the memory and the time, without reading any weights.
@@ -121,18 +123,20 @@ def plan(
     recipe: a Recipe, a model's name or a saved recipe.
     data: the rows to plan for. Without them, every row is taken to have `max_length` tokens.
     machine: another computer than this one: a Machine, its file, or a name such as "colab-t4" or "A100-80GB".
+    processes, nodes: plan for a `launch` with so many processes on each node. The memory is then that of one process.
 
     >>> nbt.plan("Qwen/Qwen2.5-7B-Instruct", machine="colab-t4").fits
     """
     from nbtoolkit.model.loaded_models import occupancy
-    from nbtoolkit.planning import make_plan
+    from nbtoolkit.planning import Ranks, make_plan
 
     recipe = as_recipe(recipe)
+    ranks = Ranks(count("processes", processes), count("nodes", nodes))
     rows = None if data is None else _training_rows(data, recipe, progress)
     target = hardware.probe() if machine is None else hardware.named_machine(machine)
     link = _checked_panel_link(recipe)
     with listening(progress) as listener:
-        planned = make_plan(recipe, rows, target, occupancy(target), progress=listener)
+        planned = make_plan(recipe, rows, target, occupancy(target), ranks=ranks, progress=listener)
     if link and machine is None:
         cell = kernel.current_cell()
         link.planned(planned, cell.line_with("plan(", "load(") if cell else "")

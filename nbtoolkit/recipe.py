@@ -52,6 +52,7 @@ _OTHER_LIBRARIES_NAMES = {
     "num_train_epochs": "Use epochs.",
     "attn_implementation": "Use attention.",
     "device_map": "Use device.",
+    **dict.fromkeys(("fsdp", "fsdp_config", "deepspeed"), "Use sharding."),
     "lr_scheduler_type": "Use schedule.",
     "reward_funcs": "Use rewards, or give functions to train(..., rewards=[...]).",
     **dict.fromkeys(("warmup_steps", "warmup_ratio"), "Use warmup."),
@@ -212,6 +213,7 @@ class Recipe:
     gradient_checkpointing: bool | Auto = _field("auto", _auto_flag, "compute each layer twice, to save memory")
     micro_batch_tokens: int | Auto = _field("auto", _auto_count, "the most tokens in a pass; a longer row goes alone")
     offload: bool | Auto = _field("auto", _auto_flag, "keep frozen layers in RAM until their turn")
+    sharding: bool | Auto = _field("auto", _auto_flag, "under launch, each process holds a share of the frozen layers")
     max_length: int | Auto = _field(
         "auto", _auto_length, "where rows are cut; auto covers the data", label="Max length"
     )
@@ -299,6 +301,8 @@ class Recipe:
         """Write the recipe as TOML."""
         # Defaults are written too, so that a saved recipe means the same after a default changes.
         fields = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        if self.sharding == "auto":  # Left out, so that releases without this field still read the file.
+            del fields["sharding"]
         return write_text(path, tomli_w.dumps({"format": FORMAT, **fields}))
 
     @classmethod

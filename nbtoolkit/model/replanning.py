@@ -88,7 +88,7 @@ def _replan(
     """Plan again, with the device, the dtype, the attention and the `fixed_fields` as the old plan resolved them."""
     old = model.plan
     machine = hardware.probe(trials=False)
-    fixed = {name: getattr(old, name) for name in ("device", "dtype", *fixed_fields)}
+    fixed = {name: getattr(old, name) for name in ("device", "dtype", "sharding", *fixed_fields)}
     # These are resolved already, and their files may have gone since, or lie under another working folder.
     located = {"model": old.blueprint.source, "chat_template": old.chat_template}
     if old.start_from or options:
@@ -103,7 +103,7 @@ def _replan(
     )
     recipe = old.recipe.replace(**(located | fixed | changes))
     occupancy = loaded_models.occupancy(machine, including=model)
-    new = make_plan(recipe, data, machine, occupancy, loaded=loaded, progress=progress)
+    new = make_plan(recipe, data, machine, occupancy, ranks=old.ranks, loaded=loaded, progress=progress)
     kept = {*fixed, "attention"} - changes.keys()
     old_reasons = {name: reason for name, reason in old.reasons.items() if name in kept}
     return dataclasses.replace(

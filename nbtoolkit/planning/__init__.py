@@ -2,6 +2,7 @@
 
 from nbtoolkit.planning.memory import Memory
 from nbtoolkit.planning.plans import Plan
+from nbtoolkit.planning.ranks import Ranks
 from nbtoolkit.planning.resolving import Occupancy, make_plan
 
-__all__ = ["Memory", "Occupancy", "Plan", "make_plan"]
+__all__ = ["Memory", "Occupancy", "Plan", "Ranks", "make_plan"]

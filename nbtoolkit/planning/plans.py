@@ -17,6 +17,7 @@ from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.setup import PipelineSetup, Setup
 from nbtoolkit.planning.anatomy import Anatomy
 from nbtoolkit.planning.memory import Memory
+from nbtoolkit.planning.ranks import Ranks
 from nbtoolkit.planning.timing import RunTimer, TimeEstimate, rough_seconds
 from nbtoolkit.planning.workload import Workload, assumed_rows
 from nbtoolkit.recipe import FIELDS, Recipe
@@ -86,6 +87,7 @@ class Plan:
     settings: Recipe
     """The recipe with every "auto" resolved."""
     machine: Machine
+    ranks: Ranks
     reasons: dict[str, str]
     """Why each setting has its value. Like the verdict and the warnings, a reason may be a Message."""
     memory: Memory
@@ -104,6 +106,11 @@ class Plan:
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *FIELDS]
+
+    @property
+    def processes(self) -> int:
+        """The processes on each node. `memory` is that of one of them."""
+        return self.ranks.per_node
 
     @property
     def devices(self) -> tuple[str, ...]:

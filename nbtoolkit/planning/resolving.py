@@ -43,6 +43,7 @@ from nbtoolkit.planning.fitting import AS_ASKED, Candidate, Changes, Limits
 from nbtoolkit.planning.memory import Estimator, MemorySettings
 from nbtoolkit.planning.plans import Blueprint, Plan
 from nbtoolkit.planning.prompting import Prompting, prompting
+from nbtoolkit.planning.ranks import ALONE, Ranks
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import family_in, type_of
@@ -92,6 +93,7 @@ def make_plan(
     machine: Machine,
     occupancy: Occupancy,
     *,
+    ranks: Ranks = ALONE,
     config: PretrainedConfig | None = None,
     loaded: LoadedState | None = None,
     progress: Listener = ignore,
@@ -131,7 +133,7 @@ def make_plan(
         embeddings = starting.vocabulary_size(anatomy.vocabulary, tokenizer, recipe.new_tokens)
         warnings += starting.check_embeddings(recipe.model, tokenizer, embeddings, examples)
 
-    planner = _Planner(config, anatomy, machine, occupancy, examples, replay.prompts, loaded, start)
+    planner = _Planner(config, anatomy, machine, occupancy, ranks, examples, replay.prompts, loaded, start)
     plan = planner.plan(recipe.replace(replay=replay.share), data, warnings)
     if asked.replay:
         reasons["replay"] = replaying.explained(replay, plan.settings, examples, plan.blueprint.work)
@@ -247,6 +249,7 @@ class _Planner:
     anatomy: Anatomy
     machine: Machine
     occupancy: Occupancy
+    ranks: Ranks
     examples: Examples | None
     replay_prompts: tuple[ReplayPrompt, ...]
     loaded: LoadedState
@@ -283,8 +286,10 @@ class _Planner:
                 micro_batch_tokens=chosen.settings.micro_batch_tokens,
                 gradient_checkpointing=chosen.settings.checkpointing,
                 offload=chosen.settings.offload,
+                sharding=recipe.sharding is True and self.ranks.world_size > 1,
             ),
             machine=self.machine,
+            ranks=self.ranks,
             reasons=reasons,
             memory=dataclasses.replace(chosen.memory, download_bytes=download),
             fits=fits,

@@ -33,6 +33,7 @@ _GROUPS = {
         "micro_batch_tokens": "Tokens in one pass",
         "gradient_checkpointing": "Gradient checkpointing",
         "offload": "Keep layers in RAM",
+        "sharding": "Shard over the processes",
         "quantize_experts": "Quantize the experts",
         "attention": "Attention kernel",
         "fast": "Use the fast step",
