@@ -21,6 +21,7 @@ _PUBLIC = {
     "data.mixing": ["mix"],
     "data.samples": ["sample_path"],
     "planning": ["Plan"],
+    "model.endpoint": ["Endpoint"],
     "model.handle": ["Model"],
     "runs.run": ["Run", "TrainingInterrupted"],
     "pipeline": [

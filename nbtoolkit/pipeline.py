@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from nbtoolkit.evaluation.scorers import Metric
     from nbtoolkit.evaluation.scores import Evaluation
     from nbtoolkit.hardware import Machine
+    from nbtoolkit.model.endpoint import Endpoint
     from nbtoolkit.model.handle import Model
     from nbtoolkit.model.labels import Label
     from nbtoolkit.planning import Plan
@@ -316,7 +317,7 @@ def trainer_arguments(model: Model) -> dict[str, Any]:
 
 @_clearing_frames
 def generate(
-    model: Model,
+    model: Model | Endpoint,
     prompt: object,
     *,
     max_new_tokens: int = 256,
@@ -331,6 +332,7 @@ def generate(
 ) -> Answer | list[Answer]:
     """Generate the answer of `model` to a prompt. It is a string, with `.reasoning`, `.content` and `.tool_calls`.
 
+    model: a Model, or an Endpoint.
     prompt: a string, a dict of columns, a conversation or a data row, for one string; or a list of them, for a list.
         A string or a dict fills the prompt template of training.
     max_new_tokens: where an answer is cut. Its `.was_cut` says whether that happened.
@@ -342,11 +344,15 @@ def generate(
 
     >>> nbt.generate(model, "My card has not arrived")
     """
-    from nbtoolkit.model import generation
+    from nbtoolkit.model import generation, teachers
+    from nbtoolkit.model.endpoint import Endpoint
 
+    if isinstance(model, Endpoint):
+        answer = functools.partial(teachers.generate, model)
+    else:
+        answer = functools.partial(generation.generate, _model(model))
     with listening(progress) as listener:
-        return generation.generate(
-            _model(model),
+        return answer(
             prompt,
             listener,
             max_new_tokens=max_new_tokens,
@@ -362,7 +368,7 @@ def generate(
 
 @_clearing_frames
 def classify(
-    model: Model,
+    model: Model | Endpoint,
     prompts: object,
     labels: Iterable[object] | None = None,
     *,
@@ -372,6 +378,7 @@ def classify(
 ) -> Label | list[Label]:
     """Give a prompt the likeliest of the labels. It is a string, with `.confidence` and `.probabilities`.
 
+    model: a Model, or an Endpoint, which needs `labels` and tells no probabilities.
     prompts: one prompt for one label, or several for a list, in any form that `generate` takes. An empty cell of a
         DataFrame or of its column gets an empty string.
     labels: the possible answers. The default is those that the model was trained on.
@@ -380,9 +387,12 @@ def classify(
 
     >>> nbt.classify(model, "My card has not arrived", ["card_arrival", "lost_card"]).confidence
     """
-    from nbtoolkit.model import generation
+    from nbtoolkit.model import generation, teachers
+    from nbtoolkit.model.endpoint import Endpoint
 
     with listening(progress) as listener:
+        if isinstance(model, Endpoint):
+            return teachers.classify(model, prompts, labels, listener, adapter=adapter)
         return generation.classify(
             _model(model), prompts, labels, listener, adapter=adapter, max_new_tokens=max_new_tokens
         )

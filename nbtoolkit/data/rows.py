@@ -27,6 +27,7 @@ from nbtoolkit.data.columns import CELLS, EXTRAS, PROMPTING, REJECTED, column_ma
 from nbtoolkit.data.messages import REASONING, THINK, THINK_END, say, split_reasoning
 from nbtoolkit.data.places import Places
 from nbtoolkit.data.prompt_template import PromptTemplate
+from nbtoolkit.data.provenance import PROVENANCE, Provenance
 from nbtoolkit.data.records import as_text, counted, is_filled, rows_of, shortened, to_json
 from nbtoolkit.data.splitting import PromptDigests, held_out_indices
 
@@ -190,6 +191,12 @@ class Data:
     def source_cells(self) -> list[dict[str, JsonValue]]:
         """For each row, the columns of a template, and a prompt or answer that is not text, as the source has them."""
         return [json.loads(line or "{}") for line in self._source_cells.to_pylist()]
+
+    @functools.cached_property
+    def provenance(self) -> list[Provenance | None]:
+        """For each row that `synthesize` made, its teacher and its source. Any other row has None."""
+        lines = self._extras.to_pylist()
+        return [Provenance.among(json.loads(line)) if line and PROVENANCE in line else None for line in lines]
 
     @functools.cached_property
     def system_prompts(self) -> Counter[str | None]:

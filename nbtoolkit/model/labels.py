@@ -64,6 +64,11 @@ def checked_labels(given: object, model: Model) -> list[str]:
                 + if_offered("labels", " Name them with " + setting("labels=") + ".")
             )
         return list(model.trained.kinds.labels)
+    return listed_labels(given)
+
+
+def listed_labels(given: object) -> list[str]:
+    """The labels that a user has listed, as distinct texts."""
     accepted = 'a list of the possible answers, such as ["yes", "no"]'
     if isinstance(given, str | bytes) or not isinstance(given, Iterable) or hasattr(given, "iterrows"):
         raise refused("labels", given, accepted)

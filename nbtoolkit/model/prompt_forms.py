@@ -44,7 +44,7 @@ def list_prompts(model: Model, given: object, progress: Listener) -> tuple[list[
         prompts = _rows_of(model.trained.prompted(given), template)
         is_single = False
     else:
-        prompts, is_single = _as_list(given, template)
+        prompts, is_single = as_list(given, template)
     if template:
         _warn_if_strings_lack_columns(template, prompts, progress)
         prompts = [_in_template(template, prompt) for prompt in prompts]
@@ -58,12 +58,8 @@ def encode_prompt(model: Model, prompt: object, tools: Tools, *, continues_text:
     """
     if prompt is NO_PROMPT:
         return EncodedPrompt([])
-    try:
-        json.dumps(prompt, ensure_ascii=False, skipkeys=True, default=str).encode()
-    except UnicodeEncodeError:
-        raise ToolkitError(f"The prompt {prompt!r:.80} is not valid Unicode. Read its source as UTF-8.") from None
-
-    if isinstance(prompt, Mapping) and isinstance(prompt.get("text"), str) and not is_message(prompt):
+    if isinstance(prompt, Mapping) and _is_plain_text(prompt):
+        _check_unicode(prompt)
         if not continues_text:
             return encode_prompt(model, model.trained.user_message(prompt["text"]), tools)
         tokens = model.chat_format.encode_text(prompt["text"])
@@ -71,12 +67,31 @@ def encode_prompt(model: Model, prompt: object, tools: Tools, *, continues_text:
             raise ToolkitError("A prompt's text is empty, so there is nothing to continue. Give at least one word.")
         return EncodedPrompt(tokens, is_chat=False)
 
+    messages, tools = messages_and_tools(prompt, tools)
+    return EncodedPrompt(model.chat_format.encode_prompt(model.trained.with_system(messages), tools=tools), tools)
+
+
+def messages_and_tools(prompt: object, tools: Tools) -> tuple[list[ChatMessage], Tools]:
+    """One prompt as checked messages, with these tools or else its own. `NO_PROMPT` has no messages."""
+    if prompt is NO_PROMPT:
+        return [], None
+    _check_unicode(prompt)
     if isinstance(prompt, Mapping):  # A row of a Data, or a single message.
         if tools is None:
             tools = tool_schemas(prompt.get("tools"))
-        prompt = prompt.get("messages", [prompt])
-    messages = model.trained.with_system(_messages_before_answer(prompt))
-    return EncodedPrompt(model.chat_format.encode_prompt(messages, tools=tools), tools)
+        prompt = prompt["text"] if _is_plain_text(prompt) else prompt.get("messages", [prompt])
+    return _messages_before_answer(prompt), tools
+
+
+def _is_plain_text(prompt: Mapping[str, object]) -> bool:
+    return isinstance(prompt.get("text"), str) and not is_message(prompt)
+
+
+def _check_unicode(prompt: object) -> None:
+    try:
+        json.dumps(prompt, ensure_ascii=False, skipkeys=True, default=str).encode()
+    except UnicodeEncodeError:
+        raise ToolkitError(f"The prompt {prompt!r:.80} is not valid Unicode. Read its source as UTF-8.") from None
 
 
 def tool_schemas(given: object) -> Tools:
@@ -127,7 +142,7 @@ def _rows_of(data: Data, template: PromptTemplate | None) -> list[object]:
     return rows
 
 
-def _as_list(given: object, template: PromptTemplate | None) -> tuple[list[object], bool]:
+def as_list(given: object, template: PromptTemplate | None) -> tuple[list[object], bool]:
     """The prompts, and whether the caller gave just one."""
     if hasattr(given, "to_dict"):
         if hasattr(given, "iterrows"):  # Iterating over a DataFrame would give the names of its columns.

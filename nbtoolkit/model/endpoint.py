@@ -1,0 +1,353 @@
+"""`Endpoint`: a model behind an OpenAI-style API. The `openai` client sends the requests and tries them again.
+
+That client reads keys, an organisation and further headers from the environment, and follows redirects. So it never
+gets the user's key: `_Session` removes all but a few headers from each request, and then adds the key itself.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import json
+import os
+import re
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from nbtoolkit.common.errors import ToolkitError, count, positive, text
+from nbtoolkit.common.files import JsonObject
+from nbtoolkit.common.messages import if_offered, setting
+from nbtoolkit.data.chat.answers import Answer, apart
+from nbtoolkit.data.chat.template import with_parsed_arguments, wrapped
+from nbtoolkit.data.messages import THINK, THINK_END, ChatMessage
+from nbtoolkit.data.records import as_text, shortened, to_json
+from nbtoolkit.events import Listener, Note, Progress
+from nbtoolkit.installing import features
+
+if TYPE_CHECKING:
+    from openai import APIStatusError, AsyncOpenAI
+
+    from nbtoolkit.model.generation import Conversation
+
+_SENT_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type"}
+# These statuses, and those from 500 on, may be about one request alone. Any other would meet all requests.
+_ABOUT_ONE_REQUEST = (400, 408, 413, 422)
+# After so many neighbouring requests without an answer, the fault is taken to be the server's.
+_FAILURES_IN_A_ROW = 8
+# A shorter key, such as the "EMPTY" of vLLM's examples, may be a word of an answer.
+_SHORTEST_SECRET = 12
+_POLL_SECONDS = 0.05
+
+
+class NoAnswer(Answer):
+    """The empty answer to a request that failed. It is not kept, so that the same call asks again."""
+
+    cause = ""
+
+    @classmethod
+    def because(cls, cause: str) -> NoAnswer:
+        answer = cls()
+        answer.cause = cause
+        return answer
+
+
+def check_failures(answers: Sequence[Answer], progress: Listener) -> None:
+    """Warn of the requests that failed, or raise if all of them did."""
+    causes = [answer.cause for answer in answers if isinstance(answer, NoAnswer)]
+    if causes and len(causes) == len(answers):
+        raise ToolkitError(causes[0])
+    if causes:
+        progress(Note(f"{len(causes):,} of {len(answers):,} requests got no answer. " + causes[0], "warning"))
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How all conversations of a call are to be answered."""
+
+    schema: JsonObject | None = None
+    temperature: float = 0
+    top_p: float = 1
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A model behind an OpenAI-style API: vLLM, Ollama, llama-server or a paid service.
+
+    `generate`, `classify` and `synthesize` take it in a Model's place, and `evaluate` as its `judge` or `against`.
+
+    url: the API's address. One without a path gets "/v1". Nothing is sent anywhere else.
+    model: the name under which the server knows the model.
+    key_variable: the name of the environment variable that holds the key. Without it, no key is sent.
+    concurrency: how many requests run at a time.
+    timeout: the seconds to wait for one answer.
+    retries: how often a request is tried again after throttling, a timeout or an error of the server.
+
+    >>> teacher = nbt.Endpoint("https://granite.apps.example.com/v1", "granite", key_variable="GRANITE_KEY")
+    """
+
+    url: str
+    model: str
+    key_variable: str | None = None
+    _: KW_ONLY
+    concurrency: int = 8
+    timeout: float = 600
+    retries: int = 5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "url", _checked_url(self.url))
+        text("the name under which the server knows the model")("The endpoint's model", self.model)
+        _check_variable(self.key_variable)
+        count("concurrency", self.concurrency)
+        positive("timeout", self.timeout)
+        count("retries", self.retries, least=0)
+
+    def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
+        """The likeliest answer to each conversation. One that fails gets a `NoAnswer`, unless all of them do."""
+        answers = self.ask(conversations, limits, Manner(), progress)
+        check_failures(answers, progress)
+        return answers
+
+    def ask(
+        self,
+        conversations: Sequence[Conversation],
+        limits: Sequence[int],
+        manner: Manner,
+        progress: Listener,
+        keep: Callable[[int, Answer], None] = lambda index, answer: None,
+    ) -> list[Answer]:
+        """The answer to each conversation, or a `NoAnswer`. `keep` gets each one as it comes, in another thread."""
+        if not conversations:
+            return []
+        features.require("openai", "An Endpoint")
+        if manner.schema is not None:
+            features.require("jsonschema", "A schema for an Endpoint")
+        session = _Session(self, manner, keep)
+        # A notebook's thread has an event loop already, and must stay free to draw and to take an interrupt.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            try:
+                job = pool.submit(asyncio.run, session.run(conversations, limits))
+                shown = -1
+                while not concurrent.futures.wait([job], _POLL_SECONDS).done:
+                    if shown != len(session.answers):
+                        shown = len(session.answers)
+                        progress(Progress("Generating", shown, len(conversations)))
+            finally:
+                session.stop.set()
+        job.result()
+        progress(Progress("Generating", len(conversations), len(conversations)))
+        if left_out := sorted(session.refused_fields - {"max_tokens"}):
+            progress(Note(f"{self.model} takes no {' or '.join(left_out)}, so its own default holds.", "warning"))
+        return [session.answers[index] for index in range(len(conversations))]
+
+
+def _checked_url(url: object) -> str:
+    """The address without a closing slash or route. No error quotes it, because a wrong one may hold a secret."""
+    try:
+        parts = urlsplit(url.strip() if isinstance(url, str) else "")
+        is_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_address = False
+    if not is_address or re.search(r"\s", parts.geturl()):
+        raise ToolkitError("An endpoint's URL must begin with http:// or https://, as http://localhost:8000/v1 does.")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ToolkitError(
+            'An endpoint\'s URL must have no password and nothing after a "?". Put the key into an environment '
+            "variable, and give that variable's name."
+        )
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1").geturl()
+
+
+def _check_variable(name: object) -> None:
+    """Refuse what may be the key itself, without quoting it."""
+    if name is None or (isinstance(name, str) and name in os.environ):
+        return
+    is_name = isinstance(name, str) and name.isidentifier()
+    if not is_name or re.search(r"[^\W_]{20}", str(name)) or name in os.environ.values():
+        raise ToolkitError(
+            "The key's variable must be the name of an environment variable, such as TEACHER_KEY, and not the key "
+            "itself. Set that variable, and give its name."
+        )
+
+
+def _key_in(variable: str | None) -> str:
+    if variable is None:
+        return ""
+    key = os.environ.get(variable, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        fault = "has characters that no key has" if key else "is not set"
+        raise ToolkitError(f"The environment variable {variable} {fault}. Put the endpoint's key into it.")
+    return key
+
+
+class _Session:
+    """The requests of one call. `run` fills `answers`, and drops the open requests as soon as `stop` is set."""
+
+    def __init__(self, endpoint: Endpoint, manner: Manner, keep: Callable[[int, Answer], None]) -> None:
+        self.answers: dict[int, Answer] = {}
+        self.stop = threading.Event()
+        self.refused_fields: set[str] = set()
+        self._endpoint = endpoint
+        self._manner = manner
+        self._keep = keep
+        self._key = _key_in(endpoint.key_variable)
+
+    async def run(self, conversations: Sequence[Conversation], limits: Sequence[int]) -> None:
+        import openai
+
+        endpoint = self._endpoint
+        waiting = enumerate(zip(conversations, limits, strict=True))
+
+        async def work(client: AsyncOpenAI) -> None:
+            for index, (conversation, limit) in waiting:
+                self.answers[index] = answer = await self._answer(client, conversation, limit)
+                neighbours = (self.answers.get(index - back) for back in range(_FAILURES_IN_A_ROW))
+                if not isinstance(answer, NoAnswer):
+                    self._keep(index, answer)
+                elif all(isinstance(other, NoAnswer) for other in neighbours):
+                    raise ToolkitError(answer.cause)
+
+        # A proxy of the environment would read plain HTTP. With HTTPS it only carries the encrypted connection.
+        transport = openai.DefaultAsyncHttpxClient(
+            follow_redirects=False,
+            trust_env=endpoint.url.startswith("https:"),
+            event_hooks={"request": [self._set_headers]},
+        )
+        async with openai.AsyncOpenAI(
+            base_url=endpoint.url,
+            api_key="unused",
+            http_client=transport,
+            max_retries=endpoint.retries,
+            timeout=openai.Timeout(endpoint.timeout, connect=min(endpoint.timeout, 10)),
+        ) as client:
+            workers = {asyncio.create_task(work(client)) for _ in range(endpoint.concurrency)}
+            running = workers
+            try:
+                while running and not self.stop.is_set():
+                    ended, running = await asyncio.wait(running, timeout=_POLL_SECONDS, return_when="FIRST_COMPLETED")
+                    await asyncio.gather(*ended)
+            finally:
+                for worker in running:
+                    worker.cancel()
+                await asyncio.gather(*workers, return_exceptions=True)
+
+    async def _set_headers(self, request: Any) -> None:  # Its class depends on the client's release.
+        for name in set(request.headers) - _SENT_HEADERS:
+            del request.headers[name]
+        request.headers["User-Agent"] = "nbtoolkit"
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+
+    async def _answer(self, client: AsyncOpenAI, conversation: Conversation, limit: int) -> Answer:
+        import openai
+
+        url = self._endpoint.url
+        body = self._body(conversation, limit)
+        try:
+            return self._read(await client.post("/chat/completions", body=body, cast_to=str))
+        except openai.APITimeoutError:
+            advice = if_offered("timeout", " Raise the Endpoint's " + setting("timeout") + " or lower its concurrency.")
+            return NoAnswer.because(f"{url} did not answer within {self._endpoint.timeout:g} s." + advice)
+        except openai.APIConnectionError as error:
+            cause = self._quoted(error.__cause__ or error)
+            problem = f"Cannot reach {url}: {cause}. Check the address, and that the server runs."
+        except openai.APIStatusError as error:
+            # OpenAI's reasoning models refuse these fields, and name the one at fault.
+            if error.param in body.keys() & {"max_tokens", "temperature", "top_p"} and "unsupported" in str(error.code):
+                self.refused_fields.add(str(error.param))
+                return await self._answer(client, conversation, limit)
+            problem = self._explained(error)
+            if error.status_code in _ABOUT_ONE_REQUEST or error.status_code >= 500:
+                return NoAnswer.because(problem)
+        raise ToolkitError(problem)  # Out here, it has no link to the client's error, which may quote the key.
+
+    def _body(self, conversation: Conversation, limit: int) -> JsonObject:
+        manner = self._manner
+        schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": manner.schema}}
+        body = {
+            "model": self._endpoint.model,
+            "messages": list(map(_as_sent, conversation.messages)),
+            "max_completion_tokens" if "max_tokens" in self.refused_fields else "max_tokens": limit,
+            "temperature": manner.temperature,
+            "top_p": manner.top_p if manner.temperature else None,
+            "seed": manner.seed,
+            "tools": list(map(wrapped, conversation.tools or ())) or None,
+            "response_format": None if manner.schema is None else schema,
+        }
+        return {name: value for name, value in body.items() if value is not None and name not in self.refused_fields}
+
+    def _read(self, reply: str) -> Answer:
+        """The answer in a server's reply. Under a schema, it fits or was cut."""
+        if len(self._key) >= _SHORTEST_SECRET:
+            reply = reply.replace(self._key, "[key]")
+        try:
+            # Half a character could not be saved.
+            choice = json.loads(to_json(json.loads(reply)["choices"][0]).encode(errors="replace"))
+            message = choice["message"]
+            content = message.get("content") or ""
+            if isinstance(content, list):
+                content = "".join(part.get("text", "") for part in content)
+            reasoning, content = apart(content.strip())
+            reasoning = (message.get("reasoning_content") or message.get("reasoning") or reasoning).strip()
+            calls = with_parsed_arguments({"tool_calls": message.get("tool_calls") or []})["tool_calls"]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            problem = f"{self._endpoint.url} is no OpenAI-style API: it replied {self._quoted(reply)!r}."
+            return NoAnswer.because(problem + " Check the address, which usually ends in /v1.")
+        was_cut = choice.get("finish_reason") == "length"
+        if choice.get("finish_reason") == "content_filter" or message.get("refusal"):
+            content = ""
+        elif self._manner.schema is not None:
+            content = re.sub(r"\A```(?:json)?\s*|\s*```\Z", "", content)
+            if not (was_cut or fits(content, self._manner.schema)):
+                problem = f"The answer of {self._endpoint.model} does not fit the schema: {self._quoted(content)!r}."
+                return NoAnswer.because(problem + " The server must support a response_format of json_schema.")
+        answer = Answer(f"{THINK}{reasoning}{THINK_END}{content}" if reasoning else content)
+        answer.reasoning, answer.content, answer.tool_calls, answer.was_cut = reasoning, content, calls, was_cut
+        return answer
+
+    def _explained(self, error: APIStatusError) -> str:
+        endpoint = self._endpoint
+        status = error.status_code
+        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+        key_advice = "Put the key into an environment variable, and give that variable's name."
+        if endpoint.key_variable:
+            key_advice = f"Check the key in {endpoint.key_variable}."
+        advice = {
+            401: key_advice,
+            403: key_advice,
+            404: f"Check the address, which usually ends in /v1, and the model's name, {endpoint.model!r}.",
+            429: "It kept throttling. Check your quota, or try again later with fewer requests at a time.",
+        }.get(status, "")
+        if 300 <= status < 400:
+            said = f"a redirect to {error.response.headers.get('location')}"
+            advice = "Redirects are not followed. If you trust that address, give it as the URL."
+        return f"{endpoint.url} replied with status {status}: {self._quoted(said or 'no reason')}. {advice}".strip()
+
+    def _quoted(self, said: object) -> str:
+        """What a server or the client said, on one short line and without the key."""
+        words = str(said).replace(self._key, "[key]") if self._key else str(said)
+        return shortened("".join(filter(str.isprintable, " ".join(words.split()))), width=300).rstrip(".")
+
+
+def fits(content: str, schema: JsonObject) -> bool:
+    """Whether a text is JSON of this schema. A reference to another document is not fetched, and fits nothing."""
+    import jsonschema
+    import referencing.exceptions
+
+    validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+    try:
+        return bool(validator.is_valid(json.loads(content)))
+    except (ValueError, RecursionError, referencing.exceptions.Unresolvable):
+        return False
+
+
+def _as_sent(message: ChatMessage) -> JsonObject:
+    """A message with the API's fields alone. The arguments of its calls are JSON text there."""
+    sent = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
+    for call in message.get("tool_calls", ()):
+        function = call["function"] | {"arguments": as_text(call["function"]["arguments"])}
+        sent.setdefault("tool_calls", []).append(call | {"function": function})
+    return sent

@@ -1,0 +1,336 @@
+"""Asking a Model or an Endpoint many conversations, with each answer kept on disk so that none is asked for twice.
+
+`synthesize` and the judge of `evaluate` ask through a `Teacher`. `generate` and `classify` end here for an Endpoint.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nbtoolkit.adapters.peft_adapter import shown_name
+from nbtoolkit.common.errors import ToolkitError, count, refused
+from nbtoolkit.common.files import PathLike, user_path, writing
+from nbtoolkit.data.chat.answers import Answer
+from nbtoolkit.data.messages import say
+from nbtoolkit.data.records import counted, to_json
+from nbtoolkit.events import Event, Listener, Note, Progress
+from nbtoolkit.model import prompt_forms
+from nbtoolkit.model.endpoint import Endpoint, Manner, NoAnswer, check_failures, fits
+from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Conversation, ModelResponder
+from nbtoolkit.model.handle import Model
+from nbtoolkit.model.labels import Label, listed_labels
+from nbtoolkit.model.schemas import checked_schema, schema_as_dict
+from nbtoolkit.pretrained.modules import trained_weights
+from nbtoolkit.step.decoding import Sampler
+
+ANSWERS_FOLDER = "teacher-answers"
+CHARACTERS_PER_TOKEN = 4
+_FORMAT = 1
+_PARTS = ("reasoning", "content", "tool_calls", "was_cut")
+# A Model answers so many conversations between two writes to the disk.
+_BATCH = 16
+# From so many requests on, a job is announced.
+_LONG_JOB = 10
+# A teacher that was cut short after reasoning is asked again with so many more tokens.
+_ROOM_TO_REASON = 4096
+
+
+class Cost(NamedTuple):
+    """The size of a job: its requests, about how many tokens they hold, and the most that their answers may have."""
+
+    requests: float = 0
+    read: float = 0
+    written: float = 0
+
+
+class Teacher:
+    """A Model or an Endpoint as a Responder whose answers are kept in `output_dir`. With None, they are not kept.
+
+    It reserves a Model while it asks. `role` is the argument that errors name, such as "judge".
+    """
+
+    def __init__(self, source: object, output_dir: PathLike | None, *, role: str = "teacher") -> None:
+        if not isinstance(source, Model | Endpoint):
+            raise refused(role, source, "a Model from load or load_run, or an Endpoint(url, model)")
+        self.source = source
+        self.name = shown_name(source.model if isinstance(source, Endpoint) else source.plan.model)
+        """For cards and reports. It has neither an address nor a private path."""
+        if isinstance(source, Model) and source.has_adapter:
+            self.name += " with an adapter"
+        self.digest = _digest(_identity(source))[:16]
+        """Differs between teachers that may answer differently."""
+        folder = None if output_dir is None else user_path(output_dir, "a folder") / ANSWERS_FOLDER / self.digest
+        self._kept = _KeptAnswers(folder)
+        self._has_answered = False
+
+    def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
+        """The likeliest answer to each conversation, as a Responder gives it."""
+        return self.ask(conversations, limits, progress)
+
+    def ask(
+        self,
+        conversations: Sequence[Conversation],
+        limits: Sequence[int],
+        progress: Listener,
+        manner: Manner = Manner(),  # noqa: B008 (it is frozen)
+        *,
+        task: str = "Generating",
+        then: Cost | None = Cost(),  # noqa: B008
+    ) -> list[Answer]:
+        """The answer to each conversation. Under a schema, its `content` fits unless it is empty or `was_cut`.
+
+        A request that fails gets a `NoAnswer`. It raises if the teacher has not given any answer at all.
+
+        Args:
+            task: The title of the progress bar.
+            then: What each request leads to later, for the note on a long job's size. None leaves that note out.
+        """
+        answers = self._kept_or_asked(conversations, limits, progress, manner, task, then)
+        # Some services hide the reasoning, so that nothing at all has come when the tokens run out.
+        only_reasoned = [at for at, each in enumerate(answers) if each.was_cut and (each.reasoning or not each)]
+        longer = [limits[at] + _ROOM_TO_REASON for at in only_reasoned]
+        again = self._kept_or_asked([conversations[at] for at in only_reasoned], longer, progress, manner, task, Cost())
+        for at, answer in zip(only_reasoned, again, strict=True):
+            answers[at] = answer
+        return answers
+
+    def pick(
+        self, conversations: Sequence[Conversation], labels: Sequence[str], progress: Listener, *, task: str
+    ) -> list[Answer]:
+        """One of the labels for each conversation, or an empty answer. The labels are listed before its question."""
+        instruction = f"Choose the label that fits the text best. The labels are {to_json(list(labels))}."
+        instruction += ' Reply with JSON: {"label": ...}\n\nText:\n'
+        asked = []
+        for conversation in conversations:
+            *earlier, last = conversation.messages
+            asked.append(Conversation([*earlier, say("user", instruction + last["content"])]))
+        manner = Manner(object_schema(label={"type": "string", "enum": list(labels)}))
+        limit = 32 + max(len(json.dumps(label)) for label in labels)
+        answers = self.ask(asked, [limit] * len(asked), progress, manner, task=task)
+        return [
+            Label(json.loads(answer.content)["label"]) if answer.content and not answer.was_cut else answer
+            for answer in answers
+        ]
+
+    def _kept_or_asked(
+        self,
+        conversations: Sequence[Conversation],
+        limits: Sequence[int],
+        progress: Listener,
+        manner: Manner,
+        task: str,
+        then: Cost | None,
+    ) -> list[Answer]:
+        requests = list(zip(conversations, limits, strict=True))
+        keys = [_digest([*conversation, limit, dataclasses.astuple(manner)]) for conversation, limit in requests]
+        known = self._kept.answers
+        missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in known}
+        missing_keys = list(missing)
+        asked = [conversation for conversation, _ in missing.values()]
+        asked_limits = [limit for _, limit in missing.values()]
+        if then is not None:
+            self.announce(asked, asked_limits, then, progress)
+
+        def under_title(event: Event) -> None:
+            if isinstance(event, Progress):
+                event = Progress(task, len(keys) - len(missing) + event.done, len(keys))
+            progress(event)
+
+        failures: dict[str, Answer] = {}
+        if missing:
+            ask = self.source.ask if isinstance(self.source, Endpoint) else _BatchedModel(self.source).ask
+            with self._kept.adding() as add:
+                new = ask(asked, asked_limits, manner, under_title, lambda at, answer: add(missing_keys[at], answer))
+            failures = dict(zip(missing, new, strict=True))
+        answers = [known[key] if key in known else failures[key] for key in keys]
+        self._has_answered |= not all(isinstance(answer, NoAnswer) for answer in answers)
+        if answers and not self._has_answered and isinstance(answers[0], NoAnswer):
+            raise ToolkitError(answers[0].cause)
+        return answers
+
+    def announce(self, asked: list[Conversation], limits: list[int], then: Cost, progress: Listener) -> None:
+        """Say how large a job is, unless it is short."""
+        requests = round(len(asked) * (1 + then.requests))
+        if requests < _LONG_JOB:
+            return
+        characters = sum(len(message["content"]) for conversation in asked for message in conversation.messages)
+        read = characters / CHARACTERS_PER_TOKEN + len(asked) * then.read
+        written = sum(limits) + len(asked) * then.written
+        where = f" at {self.source.url}" if isinstance(self.source, Endpoint) else ""
+        size = f"{'about ' * bool(then.requests)}{counted(requests, 'request')} to {self.name}{where}"
+        tokens = f"about {round(read, -1):,.0f} tokens to read and up to {written:,.0f} to write"
+        progress(Note(f"This takes {size}, with {tokens}."))
+
+
+def object_schema(**properties: object) -> dict[str, object]:
+    """The JSON Schema of an object with just these properties, in this order."""
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _identity(source: Model | Endpoint) -> list[object]:
+    """All that a teacher's answers depend on."""
+    if isinstance(source, Endpoint):
+        return [source.url, source.model]
+    adapter = hashlib.sha256()
+    for weight in trained_weights(source.module).values() if source.has_adapter else ():
+        adapter.update(weight.detach().float().cpu().numpy().tobytes())
+    prompting = [source.tokenizer.chat_template, source.system, source.reasoning]
+    return [source.digest, source.quantization, source.plan.dtype, adapter.hexdigest(), *prompting]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+class _BatchedModel(NamedTuple):
+    """A loaded Model with the `ask` of an Endpoint."""
+
+    model: Model
+
+    def ask(
+        self,
+        conversations: Sequence[Conversation],
+        limits: Sequence[int],
+        manner: Manner,
+        progress: Listener,
+        keep: Callable[[int, Answer], None],
+    ) -> list[Answer]:
+        model = self.model
+        responder = ModelResponder(model, model.trained.kinds)
+        schema = None if manner.schema is None else checked_schema(manner.schema)
+        sampler = Sampler(manner.temperature, manner.top_p, manner.seed)
+        answers: list[Answer] = []
+
+        def of_all(event: Event) -> None:
+            progress(Progress(event.task, len(answers) + event.done, None) if isinstance(event, Progress) else event)
+
+        with model.reserved("generating"):
+            for start in range(0, len(conversations), _BATCH):
+                prompts = []
+                for messages, tools in conversations[start : start + _BATCH]:
+                    tokens = responder.encode(Conversation(model.trained.with_system(messages), tools))
+                    prompts.append(prompt_forms.EncodedPrompt(tokens, tools))
+                batch = responder.write(prompts, limits[start : start + _BATCH], of_all, sampler=sampler, schema=schema)
+                for prompt, answer in zip(prompts, batch, strict=True):
+                    if prompt.tokens:
+                        keep(len(answers), answer)
+                    else:
+                        answer = NoAnswer.because("A prompt is too long for the model, or its template refuses it.")
+                    answers.append(answer)
+        return answers
+
+
+class _KeptAnswers:
+    """A teacher's answers by the digests of their requests. Each call writes a file of its own, a line an answer."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.answers: dict[str, Answer] = {}
+        self._folder = folder
+        for file in sorted(folder.glob("*.jsonl")) if folder else ():
+            with contextlib.suppress(OSError), file.open("rb") as lines:
+                for line in lines:
+                    self._take(line)
+
+    def _take(self, line: bytes) -> None:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash may have left half a line.
+            stored = json.loads(line)
+            answer = Answer(stored["text"])
+            vars(answer).update({part: stored[part] for part in _PARTS})
+            if stored["format"] == _FORMAT:
+                self.answers[stored["request"]] = answer
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[Callable[[str, Answer], None]]:
+        """Give the function that keeps an answer. The file is opened first, so that a full disk costs no request."""
+        if self._folder is None:
+            yield self.answers.__setitem__
+            return
+        path = self._folder / f"{uuid.uuid4().hex[:12]}.jsonl"
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            file = path.open("wb", buffering=0)
+
+        def add(key: str, answer: Answer) -> None:
+            parts = {part: getattr(answer, part) for part in _PARTS}
+            with writing(path):
+                file.write(json.dumps({"format": _FORMAT, "request": key, "text": answer, **parts}).encode() + b"\n")
+            self.answers[key] = answer
+
+        try:
+            with file:
+                yield add
+        finally:
+            with contextlib.suppress(OSError):
+                if not os.path.getsize(path):
+                    path.unlink()
+
+
+# `generate` and `classify` with an Endpoint
+
+
+def generate(
+    endpoint: Endpoint,
+    prompt: object,
+    progress: Listener,
+    *,
+    max_new_tokens: int,
+    temperature: float,
+    top_p: float,
+    seed: int | None,
+    adapter: bool,
+    stream: Callable[[str], object] | None,
+    tools: object,
+    schema: object,
+) -> Answer | list[Answer]:
+    """Answer one prompt or a list of them. The public `generate` explains the arguments."""
+    Sampler(temperature, top_p, seed)
+    manner = Manner(None if schema is None else schema_as_dict(schema), temperature, top_p, seed)
+    conversations, is_single = _conversations(prompt, tools, adapter)
+    if stream is not None and not (callable(stream) and is_single):
+        raise ToolkitError("stream takes a function, which gets one answer. Give one prompt with it.")
+    asked = [conversation for conversation in conversations if conversation.messages]
+    limits = [count("max_new_tokens", max_new_tokens)] * len(asked)
+    Teacher(endpoint, None).announce(asked, limits, Cost(), progress)
+    answers = _in_their_places(endpoint.ask(asked, limits, manner, progress), conversations, progress, Answer)
+    if manner.schema is not None and any(each.was_cut and not fits(each.content, manner.schema) for each in answers):
+        raise ToolkitError(f"An answer {LEFT_OPEN}. " + TO_CLOSE)
+    if stream:
+        stream(answers[0])
+    return answers[0] if is_single else answers
+
+
+def classify(
+    endpoint: Endpoint, prompt: object, labels: object, progress: Listener, *, adapter: bool
+) -> Label | list[Label]:
+    """Give one prompt, or each of a list, one of the labels. An Endpoint tells no probabilities."""
+    conversations, is_single = _conversations(prompt, None, adapter)
+    asked = [conversation for conversation in conversations if conversation.messages]
+    picked = Teacher(endpoint, None).pick(asked, listed_labels(labels), progress, task="Classifying")
+    answers = _in_their_places(picked, conversations, progress, Label)
+    chosen = [answer if isinstance(answer, Label) else Label() for answer in answers]
+    return chosen[0] if is_single else chosen
+
+
+def _conversations(prompt: object, tools: object, adapter: bool) -> tuple[list[Conversation], bool]:
+    if adapter is not True:
+        raise ToolkitError("An Endpoint has no adapter to switch off. Name the base model in another Endpoint.")
+    prompts, is_single = prompt_forms.as_list(prompt, None)
+    offered = prompt_forms.tool_schemas(tools)
+    return [Conversation(*prompt_forms.messages_and_tools(each, offered)) for each in prompts], is_single
+
+
+def _in_their_places(
+    answers: list[Answer], conversations: list[Conversation], progress: Listener, empty: type[Answer]
+) -> list[Answer]:
+    """The answers, with an empty one for each empty prompt. Failed requests get a warning, or an error if all did."""
+    check_failures(answers, progress)
+    remaining = iter(answers)
+    return [next(remaining) if conversation.messages else empty() for conversation in conversations]
