@@ -134,7 +134,7 @@ def plan(
     recipe = as_recipe(recipe)
     ranks = Ranks(count("processes", processes), count("nodes", nodes))
     rows = None if data is None else _training_rows(data, recipe, progress)
-    target = hardware.probe() if machine is None else hardware.named_machine(machine)
+    target = hardware.probe() if machine is None else hardware.named_machine(machine, devices=ranks.per_node)
     link = _checked_panel_link(recipe)
     with listening(progress) as listener:
         planned = make_plan(recipe, rows, target, occupancy(target), ranks=ranks, progress=listener)

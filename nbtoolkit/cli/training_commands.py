@@ -24,6 +24,7 @@ from nbtoolkit.hardware import machine_names
 if TYPE_CHECKING:
     from nbtoolkit.planning import Plan
 
+_MACHINE_HELP = f"a card's name such as A100-40GB, a saved machine's file, or one of {', '.join(machine_names())}"
 # The options of `launch` for a cluster job, each with the arguments of `add_argument` for its flag.
 CLUSTER_OPTIONS: dict[str, dict[str, Any]] = {
     "nodes": {"type": int, "help": "how many machines"},
@@ -58,11 +59,9 @@ CLUSTER_OPTIONS: dict[str, dict[str, Any]] = {
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     _add_recipe_arguments(parser)
     parser.add_argument("data", metavar="DATA", nargs="?", help="the training data; without it, rows of --max-length")
-    parser.add_argument(
-        "--machine",
-        metavar="NAME",
-        help=f"a card's name such as A100-40GB, a saved machine's file, or one of {', '.join(machine_names())}",
-    )
+    parser.add_argument("--machine", metavar="NAME", help=_MACHINE_HELP)
+    parser.add_argument("--processes", type=int, default=1, help="plan for launch, with so many on each node")
+    parser.add_argument("--nodes", type=int, default=1, help="plan for launch on so many such machines")
     add_reading_arguments(parser)
 
 
@@ -70,7 +69,9 @@ def run_plan(args: argparse.Namespace) -> Outcome:
     recipe = recipe_from(args)
     data = data_from(args.data, args, recipe.method) if args.data else None
     with args.terminal.progress() as progress:
-        plan = pipeline.plan(recipe, data, machine=args.machine, progress=progress)
+        plan = pipeline.plan(
+            recipe, data, machine=args.machine, processes=args.processes, nodes=args.nodes, progress=progress
+        )
     return Outcome(_plan_as_text(plan, args.terminal), plan.to_dict())
 
 

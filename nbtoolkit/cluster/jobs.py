@@ -39,6 +39,7 @@ from nbtoolkit.events import Listener, Note
 from nbtoolkit.installing import wheels
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.rewards import is_built_in
+from nbtoolkit.planning.ranks import idle_warning, refuse_one_device
 from nbtoolkit.planning.starting import template_text
 from nbtoolkit.pretrained import hub
 from nbtoolkit.recipe import Recipe
@@ -109,22 +110,9 @@ class JobSpec:
 
     def check_processes(self, processes: int, nodes: int, progress: Listener) -> None:
         """Refuse several processes on one named device, and warn of processes that would get no rows."""
-        device = self.recipe.device
-        names_one_device = ":" in device or device == "mps"
-        if processes > 1 and names_one_device:
-            way_out = setting("device='auto'", verb="Set") + ", or " + setting("processes=1")
-            raise ToolkitError(
-                f"The recipe asks for {device}, but {processes} processes need a device each. "
-                + way_out
-                + ". To choose among the cards, set CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES."
-            )
-
-        batch_size = self.recipe.batch_size
-        ranks = processes * nodes
-        if ranks > batch_size:
-            problem = f" is {batch_size} over all {ranks} processes, so {ranks - batch_size} of them get no rows."
-            way_out = " Raise " + setting("batch_size") + ", or use fewer processes."
-            progress(Note(setting("batch_size") + problem + way_out, "warning"))
+        refuse_one_device(self.recipe.device, processes)
+        if warning := idle_warning(self.recipe.batch_size, processes * nodes):
+            progress(Note(warning, "warning"))
 
 
 def make_spec(

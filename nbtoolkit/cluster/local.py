@@ -17,15 +17,14 @@ import psutil
 from nbtoolkit import hardware
 from nbtoolkit.cluster.jobs import JobSpec
 from nbtoolkit.cluster.reports import Follower
-from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import scratch_folder, writing
-from nbtoolkit.common.messages import setting
 from nbtoolkit.common.stopping import signals_handled
 from nbtoolkit.events import Listener, Note, ignore
 from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.choices import MASKS
 from nbtoolkit.hardware.storage import folder_warning
 from nbtoolkit.hardware.trials import child_python_path
+from nbtoolkit.planning.ranks import devices_for, require_devices
 from nbtoolkit.runs.run import Run, TrainingInterrupted
 
 # torch.distributed's backends, by the type of device. On ROCm, torch's "nccl" is RCCL.
@@ -157,29 +156,6 @@ def _environment(machine: Machine, processes: int) -> dict[str, str]:
 
 
 # Which device each rank takes, here or on a cluster's node
-
-
-def devices_for(machine: Machine, requested: str) -> list[str]:
-    """The devices that ranks may take. Free memory plays no part in the order, so every rank finds the same."""
-    best = hardware.choose_device(machine, requested).value
-    if ":" in requested or ":" not in best:  # One card by its index, or "cpu" or "mps".
-        return [best]
-    device_type = best.partition(":")[0]
-    integrated = machine.device(best).integrated
-    usable = hardware.usable_devices(machine)
-    like_the_best = [gpu for gpu in usable if gpu.integrated == integrated and gpu.id.startswith(device_type)]
-    return [gpu.id for gpu in machine.devices if gpu in like_the_best]
-
-
-def require_devices(machine: Machine, requested: str, processes: int) -> None:
-    """Refuse more processes than there are GPUs. Any number may share the CPU."""
-    devices = devices_for(machine, requested)
-    if devices == ["cpu"] or processes <= len(devices):
-        return
-    problem = f"{processes} processes need a GPU each, but this machine offers {len(devices)}: {', '.join(devices)}."
-    masks = "".join(f" {name} is {machine.env[name]!r}." for name in MASKS if name in machine.env)
-    way_out = " Set " + setting("processes") + f" to {len(devices)}, or " + setting("device='cpu'") + "."
-    raise ToolkitError(problem + masks + way_out)
 
 
 def device_of(machine: Machine, requested: str, local_rank: int, local_count: int) -> str:

@@ -234,9 +234,28 @@ def machine_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _SNAPSHOTS.glob("*.json")))
 
 
-def named_machine(name_or_path: PathLike | Machine) -> Machine:
-    """A Machine as it is, or the one that a file, a snapshot's name or a card's name stands for."""
-    return name_or_path if isinstance(name_or_path, Machine) else Machine.load(name_or_path)
+def named_machine(name_or_path: PathLike | Machine, *, devices: int = 1) -> Machine:
+    """A Machine as it is, or the one that a file or a snapshot's name stands for. A card's name gives so many."""
+    if isinstance(name_or_path, Machine):
+        return name_or_path
+    if not names_a_card(name_or_path):
+        return Machine.load(name_or_path)
+    devices_of_a_card = len(Machine.describe(str(name_or_path)).devices)
+    return Machine.describe(str(name_or_path), count=math.ceil(devices / devices_of_a_card))
+
+
+def names_a_card(machine: PathLike | Machine) -> bool:
+    """Whether this says only which card it is, and nothing about the computer around it."""
+    return not isinstance(machine, Machine) and _machine_file(machine) is None
+
+
+def with_ram(machine: Machine, total_bytes: int) -> Machine:
+    """The machine with so much RAM in all. What is in use now stays so, and the system keeps its usual share."""
+    cpu = machine.cpu
+    free_bytes = int(_FREE_SHARE_OF_RAM * total_bytes)
+    if total_bytes > cpu.total_bytes:
+        free_bytes = min(free_bytes, cpu.free_bytes + total_bytes - cpu.total_bytes)
+    return dataclasses.replace(machine, cpu=dataclasses.replace(cpu, total_bytes=total_bytes, free_bytes=free_bytes))
 
 
 def _machine_file(path: PathLike) -> Path | None:

@@ -18,7 +18,7 @@ from nbtoolkit.events import Listener, Note, ignore
 from nbtoolkit.model import loaded_models, verification
 from nbtoolkit.model.handle import Model
 from nbtoolkit.planning import Plan, make_plan
-from nbtoolkit.planning.resolving import LoadedState
+from nbtoolkit.planning.limits import LoadedState
 from nbtoolkit.step.options import StepOptions
 
 # The Recipe fields that say how the weights are stored.

@@ -1,28 +1,25 @@
-"""Finding the fastest settings that fit in memory, and saying why in sentences.
+"""Finding the fastest settings that fit in memory. reasons.py says why, and advice.py what else would fit.
 
-`fit` gives up the cheapest things first: large micro-batches, saved activations, exact weights, and at last keeping the
-layers on the device. `spend_spare_memory` then uses what is left over for speed.
+`fit` gives up the cheapest things first: large micro-batches, saved activations, exact weights, a whole copy on
+each device, and at last keeping the layers on the device. `spend_spare_memory` then spends what is left on speed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nbtoolkit.common.messages import joined, setting
 from nbtoolkit.common.names import FOUR_BIT
-from nbtoolkit.common.units import format_bytes
 from nbtoolkit.hardware.machine import Cpu
 from nbtoolkit.methods import method_named
-from nbtoolkit.planning.memory import Estimator, Memory, MemorySettings
+from nbtoolkit.planning.footprint import Memory
+from nbtoolkit.planning.memory import Estimator, MemorySettings
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.recipe import Recipe
 
-AS_ASKED = "As asked."
-
-# The Recipe fields that fitting resolves.
-_FITTED = ("quantization", "gradient_checkpointing", "micro_batch_tokens", "offload")
+FITTED = ("quantization", "gradient_checkpointing", "micro_batch_tokens", "sharding", "offload")
+"""The Recipe fields that fitting resolves."""
 # Larger micro-batches gain little for their memory: a CPU a few percent, and a GPU is already kept busy.
 _AMPLE_TOKENS = {"cpu": 768, "gpu": 8192}
 _FEWEST_TOKENS = 128
@@ -44,18 +41,17 @@ _RECOMPUTING = 0.4
 # To set a micro-batch going costs about as much as this many tokens.
 _SET_UP_TOKENS = 128
 
-Changes = Mapping[str, object]
-"""New values for fields of a Recipe."""
-
 
 @dataclass(frozen=True)
 class Limits:
-    """What a run may use: the bytes on each device (best device first) and in RAM, and the ways to save memory."""
+    """What a process may use: the bytes on each device (the best first) and in RAM, and the ways to save memory."""
 
     devices: dict[str, int]
     host_bytes: int
     can_quantize: bool
     can_offload: bool
+    why_no_sharding: str | None
+    """None if there are several processes, and they can shard the layers."""
     embeddings_in_ram: tuple[bool, ...] = (False,)
     """The values that `MemorySettings.embeddings_in_ram` may take, the faster one first."""
     stored: str | None = None
@@ -71,6 +67,7 @@ class Placement(NamedTuple):
     quantization: str
     offload: bool
     embeddings_in_ram: bool
+    sharding: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,8 @@ class Candidate:
     @property
     def placement(self) -> Placement:
         settings = self.settings
-        return Placement(len(self.layer_counts), settings.quantization, settings.offload, settings.embeddings_in_ram)
+        kept = settings.quantization, settings.offload, settings.embeddings_in_ram, settings.sharding
+        return Placement(len(self.layer_counts), *kept)
 
 
 # Fitting
@@ -120,10 +118,20 @@ def _fastest(recipe: Recipe, estimator: Estimator, limits: Limits) -> tuple[Cand
                 rejected.append(candidate)
                 break
             largest_that_fits = candidate
-        if largest_that_fits:
+        if largest_that_fits and not _gathers_too_often(recipe, estimator, limits, largest_that_fits, sizes[0]):
             return largest_that_fits, rejected
     nearest = min(rejected, key=lambda candidate: candidate.worst_shortfall)
     return nearest, rejected[: rejected.index(nearest)]
+
+
+def _gathers_too_often(recipe: Recipe, estimator: Estimator, limits: Limits, fitted: Candidate, most: int) -> bool:
+    """Whether checkpoints would make room for larger micro-batches, each of which gathers all sharded layers twice."""
+    settings = fitted.settings
+    may_change = settings.sharding and not settings.checkpointing and recipe.gradient_checkpointing == "auto"
+    if not may_change or settings.micro_batch_tokens == most:
+        return False
+    larger = replace(settings, checkpointing=True, micro_batch_tokens=min(most, 2 * settings.micro_batch_tokens + 1))
+    return place(estimator, larger, limits, 1).fits
 
 
 def _least_bytes(recipe: Recipe, estimator: Estimator, limits: Limits, chosen: Candidate) -> int:
@@ -158,8 +166,7 @@ def place(estimator: Estimator, settings: MemorySettings, limits: Limits, device
         first_layer += count
     total = sum(memories[1:], start=memories[0])
     shortfall = max(memory.shortfall_bytes for memory in memories)
-    host_shortfall = total.host_bytes - limits.host_bytes if total.host_bytes else 0
-    return Candidate(settings, layer_counts, total, shortfall, host_shortfall)
+    return Candidate(settings, layer_counts, total, shortfall, total.host_bytes - limits.host_bytes)
 
 
 def _settings_to_try(recipe: Recipe, base: MemorySettings, limits: Limits) -> Iterator[tuple[int, MemorySettings]]:
@@ -171,6 +178,7 @@ def _settings_to_try(recipe: Recipe, base: MemorySettings, limits: Limits) -> It
             quantization=placement.quantization,
             offload=placement.offload,
             embeddings_in_ram=placement.embeddings_in_ram,
+            sharding=placement.sharding,
         )
         for checkpointing in [True] if placement.offload else allowed:
             yield placement.device_count, replace(placed, checkpointing=checkpointing)
@@ -191,15 +199,23 @@ def _placements_to_try(recipe: Recipe, limits: Limits) -> Iterator[Placement]:
             yield Placement(len(limits.layer_counts), quantization, offload=False, embeddings_in_ram=usual_tables)
         return
 
-    for quantization in quantizations:
-        yield Placement(1, quantization, offload=False, embeddings_in_ram=usual_tables)
+    # A whole copy in nf4 comes before exact shards. It gathers nothing, and it is what one process would train. So the
+    # losses do not depend on the number of processes, and the run continues with any.
+    can_shard = bool(recipe.sharding) and not limits.why_no_sharding
+    must_shard = can_shard and recipe.sharding is True
+    ways = [True] if must_shard else [False, True] if can_shard else [False]
+    for sharding in ways:
+        for quantization in quantizations:
+            yield Placement(1, quantization, offload=False, embeddings_in_ram=usual_tables, sharding=sharding)
     for quantization in quantizations:
         for device_count in range(2, len(limits.devices) + 1):
             yield Placement(device_count, quantization, offload=False, embeddings_in_ram=usual_tables)
     smallest = quantizations[-1]
     if len(limits.embeddings_in_ram) > 1:
-        yield Placement(1, smallest, offload=False, embeddings_in_ram=True)
-    if recipe.offload == "auto" and limits.can_offload and recipe.gradient_checkpointing in ("auto", True):
+        for sharding in ways:
+            yield Placement(1, smallest, offload=False, embeddings_in_ram=True, sharding=sharding)
+    may_offload = recipe.offload == "auto" and limits.can_offload and not must_shard
+    if may_offload and recipe.gradient_checkpointing in ("auto", True):
         for embeddings_in_ram in limits.embeddings_in_ram:
             yield Placement(1, smallest, offload=True, embeddings_in_ram=embeddings_in_ram)
 
@@ -259,14 +275,15 @@ def spend_spare_memory(recipe: Recipe, estimator: Estimator, limits: Limits, cho
     spender = _Spender(recipe, estimator, limits, chosen, share)
     fitted = chosen.settings
     if fitted.options.fused_lora and not fitted.checkpointing:
-        spender.run_micro_batches_at_once(cpu)
-        spender.prepack_weights(cpu)
+        if not fitted.sharding:
+            spender.run_micro_batches_at_once(cpu)
+            spender.prepack_weights(cpu)
         spender.keep_mlp_activations()
     if fitted.options.fused_lora and fitted.checkpointing and fitted.quantization != "none":
         spender.keep_dequantized_weights()
     if fitted.checkpointing and recipe.gradient_checkpointing == "auto" and len(chosen.layer_counts) == 1:
         spender.checkpoint_fewer_layers()
-    if fitted.options.fused_lora and fitted.quantization in FOUR_BIT and not fitted.on_cpu:
+    if fitted.options.fused_lora and fitted.quantization in FOUR_BIT and not (fitted.on_cpu or fitted.sharding):
         spender.keep_dequantized_scales()
     return _with_least_bytes(spender.best, min(chosen.memory.least_bytes, spender.best.memory.required_bytes))
 
@@ -331,7 +348,7 @@ class _Spender:
         settings = self._settings
         trades = [self.best]
         for tokens in _micro_batch_sizes(self._recipe, self._estimator.work, settings):
-            if tokens > settings.micro_batch_tokens:
+            if tokens > settings.micro_batch_tokens or (settings.sharding and tokens < settings.micro_batch_tokens):
                 continue
             for count in range(1, len(self._estimator.anatomy.layers)):
                 speed_ups = replace(settings.speed_ups, layers_without_checkpoint=count)
@@ -356,144 +373,3 @@ class _Spender:
         if not place(self._estimator, settings, self._reduced_limits, device_count).fits:
             return None
         return place(self._estimator, settings, self._limits, device_count)
-
-
-# Saying why
-
-
-def fitting_reasons(
-    recipe: Recipe, chosen: Candidate, rejected: list[Candidate], why_no_nf4: str | None
-) -> dict[str, str]:
-    """The reason for each setting that `fit` chose. `why_no_nf4` is given if nf4 was no option."""
-    settings = chosen.settings
-    placed_alike = [other for other in rejected if other.placement == chosen.placement]
-    reasons = {
-        "micro_batch_tokens": _micro_batch_reason(settings, placed_alike),
-        "gradient_checkpointing": _checkpointing_reason(settings, placed_alike),
-        "quantization": _quantization_reason(settings, rejected, why_no_nf4),
-        "offload": _offload_reason(settings, rejected),
-    }
-    reasons |= {name: AS_ASKED for name in _FITTED if getattr(recipe, name) != "auto"}
-    if recipe.quantization not in ("auto", "none"):
-        reasons["quantization"] += " Quantized weights are smaller, slower and change the result a little."
-    if recipe.offload is True and settings.on_cpu:
-        reasons["offload"] += " On a CPU it saves no memory."
-    if settings.embeddings_in_ram:
-        need = _need("on the device", [other for other in rejected if not other.settings.embeddings_in_ram])
-        because = f", because {need}" if need else ""
-        reasons["offload"] += f" The embedding tables stay in RAM{because}, which costs little."
-    need = _need("on one", [other for other in rejected if len(other.layer_counts) == 1])
-    if len(chosen.layer_counts) > 1 and need:
-        reasons["device"] = f"The layers are split over {len(chosen.layer_counts)} GPUs, because {need}."
-    return reasons
-
-
-def _micro_batch_reason(settings: MemorySettings, placed_alike: list[Candidate]) -> str:
-    larger = [other for other in placed_alike if other.settings.checkpointing == settings.checkpointing]
-    if larger:
-        return f"Fewer tokens at once, because {_need('with more', larger)}. The result is the same."
-    return "More would gain little speed on this kind of device. The result does not depend on it."
-
-
-def _checkpointing_reason(settings: MemorySettings, placed_alike: list[Candidate]) -> str:
-    if settings.offload:
-        return "Offloaded layers are computed again in the backward pass."
-    if not settings.checkpointing:
-        return "Off, which is faster: the activations fit."
-    need = _need("without it", [other for other in placed_alike if not other.settings.checkpointing])
-    return f"On, because {need}. It costs up to half again the time and changes no result."
-
-
-def _quantization_reason(settings: MemorySettings, rejected: list[Candidate], why_no_nf4: str | None) -> str:
-    if settings.quantization != "none":
-        need = _need("unquantized", [other for other in rejected if other.settings.quantization == "none"])
-        return f"nf4, because {need}. It is the one automatic step that changes the result."
-    if why_no_nf4:
-        return "None: " + why_no_nf4
-    return "None, which is faster and exact: the weights fit as they are."
-
-
-def _offload_reason(settings: MemorySettings, rejected: list[Candidate]) -> str:
-    if not settings.offload:
-        return "Off: every layer stays on the device."
-    need = _need("with all layers on the device", [other for other in rejected if not other.settings.offload])
-    return f"Frozen layers wait in RAM and visit the GPU in turn, because {need}. It is much slower."
-
-
-def _need(situation: str, faster: list[Candidate]) -> str | None:
-    """A clause on what the smallest of these faster candidates needs, which is why they were passed over."""
-    if not faster:
-        return None
-    memory = min(faster, key=lambda candidate: candidate.shortfall).memory
-    return f"{situation} the run needs {format_bytes(memory.required_bytes)} of {format_bytes(memory.available_bytes)}"
-
-
-def with_spending_reasons(
-    reasons: dict[str, str], before: MemorySettings, after: MemorySettings, layer_count: int
-) -> dict[str, str]:
-    """The reasons, with what `spend_spare_memory` used the memory for."""
-    reasons = dict(reasons)
-    speed_ups = after.speed_ups
-    threads = speed_ups.worker_threads
-    uses = {
-        f"up to {threads} micro-batches at once, each on cores of its own": threads > 1,
-        "copies of the weights in the processor's layout": speed_ups.prepacked_weights,
-        "keeping the MLP's activations": speed_ups.keep_mlp_activations,
-        "unpacking a checkpointed layer's weights twice a micro-batch, not three times": speed_ups.dequantized_weights,
-        "unpacking the weights' scales only once": speed_ups.dequantized_scales,
-    }
-    used = [words for words, is_used in uses.items() if is_used]
-    if used:
-        reasons["fast"] += f" Spare memory goes to {'; '.join(used)}."
-    if speed_ups.layers_without_checkpoint:
-        checkpointed = layer_count - speed_ups.layers_without_checkpoint
-        reasons["gradient_checkpointing"] += f" Only {checkpointed} of the {layer_count} layers need it."
-    if after.micro_batch_tokens < before.micro_batch_tokens:
-        reasons["micro_batch_tokens"] = (
-            "Fewer tokens at once, so that fewer layers need a checkpoint. The result is the same."
-        )
-    return reasons
-
-
-def memory_verdict(
-    recipe: Recipe, chosen: Candidate, limits: Limits, longest_row: int, would_fit: Callable[[Changes], bool]
-) -> str:
-    """Say whether the run fits; if not, by how much and what would. `would_fit` tries a changed recipe."""
-    memory = chosen.memory
-    devices = ", ".join(list(limits.devices)[: len(chosen.layer_counts)])
-    required = format_bytes(memory.required_bytes)
-    amounts = f"{required} of the {format_bytes(memory.available_bytes)} available on {devices}"
-    if chosen.fits:
-        return f"Fits: it needs about {amounts}."
-    if chosen.shortfall > 0:
-        problem = f"Does not fit, by {format_bytes(chosen.shortfall)}: it needs about {amounts}."
-    else:
-        problem = (
-            f"Does not fit, by {format_bytes(chosen.host_shortfall)}: the weights that stay off the device need "
-            f"{format_bytes(memory.host_bytes)} of RAM, and {format_bytes(limits.host_bytes)} is free."
-        )
-    remedies: list[str] = []
-    for group in _ways_to_save(recipe, chosen, longest_row):
-        # The last of each group saves the most, so a group is searched only if that one fits.
-        if group and would_fit(group[-1]):
-            mildest = next(filter(would_fit, group))
-            remedies.append(joined(", ", [setting(f"{name}={value!r}") for name, value in mildest.items()]))
-    remedies += ["a smaller model", f"{format_bytes(chosen.worst_shortfall)} more memory"]
-    return f"{problem} What would fit: " + joined("; or ", remedies) + "."
-
-
-def _ways_to_save(recipe: Recipe, chosen: Candidate, longest_row: int) -> Iterator[list[Changes]]:
-    """Groups of changes to the recipe that save memory. Each group goes from its mildest to its most drastic."""
-    explicit = [name for name in (*_FITTED, "dtype", "attention", "device") if getattr(recipe, name) != "auto"]
-    if explicit:
-        one_at_a_time: list[Changes] = [{name: "auto"} for name in explicit]
-        yield [*one_at_a_time, dict.fromkeys(explicit, "auto")]
-    if recipe.memory_limit:
-        yield [{"memory_limit": None}]
-    if not recipe.fast:
-        yield [{"fast": True}]
-    if chosen.settings.dtype == "fp32":
-        yield [{"dtype": "bf16"}]
-    lengths = [2**power for power in range(16, 5, -1)]
-    yield [{"max_length": length} for length in lengths if length < longest_row]
-    yield [{"lora_rank": rank} for rank in (16, 8, 4) if rank < recipe.lora_rank]

@@ -13,6 +13,7 @@ from nbtoolkit.common.names import FOUR_BIT
 from nbtoolkit.common.units import MIB
 from nbtoolkit.methods.replay import ANSWERED_AT_ONCE
 from nbtoolkit.planning.anatomy import Anatomy, AttentionSizes, LayerSizes, LinearSizes, ParameterCounts
+from nbtoolkit.planning.footprint import Memory
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.step.batches import REPEATED_SHARE
 from nbtoolkit.step.cpu import KEPT_KERNELS, KERNEL_BYTES, LARGEST_FROM_HEAP
@@ -51,59 +52,10 @@ _FEWEST_KERNELS = 96
 DRIVER_BYTES = 512 * MIB
 # Offloaded layers travel through this many pinned buffers, each of the largest layer's size.
 _STAGING_BUFFERS = 2
-
-
-@dataclass(frozen=True)
-class Memory:
-    """An estimate in bytes, for the training device or summed over the devices of a split model."""
-
-    weights_bytes: int
-    adapter_bytes: int
-    """The adapter with its gradients and optimiser state."""
-    activation_bytes: int
-    loss_bytes: int
-    runtime_bytes: int
-    """On a CPU: Python, the libraries, compiled kernels, prepacked matrices and the heap's waste."""
-    headroom_bytes: int
-    """On a GPU: what the allocator and the driver hold on top of `peak_bytes`."""
-    loading_bytes: int
-    """The peak while the weights are loaded."""
-    host_bytes: int
-    """The RAM for offloaded layers, the pinned buffers through which they travel, and embedding tables."""
-    download_bytes: int = 0
-    available_bytes: int = 0
-    least_bytes: int = 0
-    """What the run could do with if every "auto" gave way. Offloading counts only if the plan uses it."""
-
-    @property
-    def peak_bytes(self) -> int:
-        """The prediction of `Run.peak_bytes`: allocated tensors on a GPU, the whole process on a CPU."""
-        return self.weights_bytes + self.adapter_bytes + self.activation_bytes + self.loss_bytes + self.runtime_bytes
-
-    @property
-    def required_bytes(self) -> int:
-        """What must be available, for loading and for training."""
-        return max(self.peak_bytes, self.loading_bytes) + self.headroom_bytes
-
-    @property
-    def shortfall_bytes(self) -> int:
-        """How much is missing. It is 0 or less if the run fits."""
-        return self.required_bytes - self.available_bytes
-
-    def parts(self) -> dict[str, int]:
-        """The parts that take any memory, by the names that users see."""
-        named = {
-            "Weights": self.weights_bytes,
-            "Adapter and optimiser": self.adapter_bytes,
-            "Activations": self.activation_bytes,
-            "Logits": self.loss_bytes,
-            "Python and libraries": self.runtime_bytes,
-            "Headroom": self.headroom_bytes,
-        }
-        return {name: size for name, size in named.items() if size}
-
-    def __add__(self, other: Memory) -> Memory:
-        return Memory(**{name: size + getattr(other, name) for name, size in vars(self).items()})
+# Beside its shards, a process holds so many whole layers: one at work, one arriving, and on a CPU gloo's own buffer.
+_GATHERED_LAYERS = {"gpu": 2, "cpu": 3}
+# What NCCL's communicator takes on each card.
+_NCCL_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -132,10 +84,12 @@ class MemorySettings:
     quantizes_experts: bool = True
     dora: bool = False
     trains_tokens: bool = False
+    world_size: int = 1
     quantization: str = "none"
     micro_batch_tokens: int = 1
     checkpointing: bool = False
     offload: bool = False
+    sharding: bool = False
     embeddings_in_ram: bool = False
     """Whether the embedding tables stay in RAM."""
     speed_ups: SpeedUps = dataclasses.field(default_factory=SpeedUps)
@@ -210,6 +164,7 @@ class Estimator:
             runtime = settings.process_bytes + self._heap_waste(short_lived, settings)
         else:
             headroom = DRIVER_BYTES + _GPU_WASTE * short_lived + 0.02 * weights
+            headroom += _NCCL_BYTES if settings.world_size > 1 else 0
         if settings.compiles_kernels:
             runtime += KERNEL_BYTES * (KEPT_KERNELS if self.work.rows_vary else _FEWEST_KERNELS)
 
@@ -239,6 +194,11 @@ class Estimator:
         in_ram = sum(offloaded)
         # An offloaded layer arrives while the one before it is being freed.
         on_device = sum(stored) - in_ram + 2 * max(offloaded)
+        if settings.sharding:
+            matrices = [dataclasses.replace(layer.weights, other=0) for layer in anatomy.layers]
+            sharded = [_stored_bytes(weights, settings) for weights in matrices]
+            gathered = min(len(sharded) + 1, _GATHERED_LAYERS["cpu" if settings.on_cpu else "gpu"]) * max(sharded)
+            on_device += gathered - sum(sharded) * (1 - 1 / settings.world_size)
         if has_head:
             on_device += _stored_bytes(anatomy.outside, settings)
         if has_head and settings.embeddings_in_ram:
@@ -284,7 +244,8 @@ class Estimator:
             if speed_ups.keep_mlp_activations:
                 for_each_token += 2 * sum(layer.mlp_width for layer in anatomy.layers[layers]) * size
             activations = tokens * for_each_token
-        if settings.options.fused_lora and not settings.offload:  # A micro-batch's gradients grow as activations go.
+        # A micro-batch's gradients grow as activations go. Ranks add theirs up in a copy, after all have gone.
+        if (settings.options.fused_lora and not settings.offload) or settings.world_size > 1:
             activations = max(activations, _FP32 * sum(self._trained_by_layer[layers]))
         # The loss is over before any layer's backward pass begins, so only the larger of the two counts.
         activations += tokens * anatomy.token_width * size + max(without_checkpoint, scratch - loss)

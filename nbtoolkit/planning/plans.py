@@ -15,8 +15,9 @@ from nbtoolkit.data import Data
 from nbtoolkit.data.report import Report
 from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.setup import PipelineSetup, Setup
+from nbtoolkit.planning.advice import Advisor
 from nbtoolkit.planning.anatomy import Anatomy
-from nbtoolkit.planning.memory import Memory
+from nbtoolkit.planning.footprint import Memory
 from nbtoolkit.planning.ranks import Ranks
 from nbtoolkit.planning.timing import RunTimer, TimeEstimate, rough_seconds
 from nbtoolkit.planning.workload import Workload, assumed_rows
@@ -92,8 +93,7 @@ class Plan:
     """Why each setting has its value. Like the verdict and the warnings, a reason may be a Message."""
     memory: Memory
     fits: bool
-    verdict: str
-    """A sentence on whether it fits; if not, by how much and what would."""
+    advisor: Advisor = dataclasses.field(compare=False)
     warnings: tuple[str, ...]
     report: Report | None
     """What tokenising the data found; None without data."""
@@ -106,6 +106,11 @@ class Plan:
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *FIELDS]
+
+    @functools.cached_property
+    def verdict(self) -> str:
+        """A sentence on whether it fits; if not, by how much and what would. The search waits until it is asked for."""
+        return self.advisor.verdict()
 
     @property
     def processes(self) -> int:
@@ -163,6 +168,7 @@ class Plan:
         memory["peak_bytes"] = self.memory.peak_bytes
         memory["required_bytes"] = self.memory.required_bytes
         outcome = {name: getattr(self, name) for name in ("devices", "steps", "fits", "verdict", "warnings", "reasons")}
+        outcome |= {"processes": self.processes, "nodes": self.ranks.nodes}
         time = {"seconds": self.seconds, "seconds_range": self.seconds_range, "time": self._time_in_words()}
         return dataclasses.asdict(self.settings) | outcome | time | {"memory": memory}
 
@@ -189,7 +195,10 @@ class Plan:
         return "\n".join(lines)
 
     def _title(self) -> str:
-        return f"Plan for {self.model} · {self.machine.label}"
+        ranks = self.ranks
+        nodes = f" on {ranks.nodes} nodes" if ranks.nodes > 1 else ""
+        processes = f" · each of {ranks.world_size} processes{nodes}" if ranks.world_size > 1 else ""
+        return f"Plan for {self.model} · {self.machine.label}{processes}"
 
     def _reason_rows(self) -> list[tuple[str, str, str]]:
         values = {name: getattr(self, name) for name in FIELDS if name in self.reasons}
@@ -208,6 +217,7 @@ class Plan:
         other_memory = {
             "while loading": self.memory.loading_bytes,
             "of RAM": self.memory.host_bytes,
+            f"of RAM for all {self.processes} processes": self.memory.node_ram_bytes if self.processes > 1 else 0,
             "to download": self.memory.download_bytes,
         }
         figures += [f"{format_bytes(amount)} {purpose}" for purpose, amount in other_memory.items() if amount]
@@ -244,7 +254,9 @@ class Plan:
 
     def _timer(self) -> RunTimer:
         details = self.blueprint
-        return RunTimer(self.settings, self.machine, details.anatomy, details.work, details.options, details.speed_ups)
+        return RunTimer(
+            self.settings, self.machine, self.ranks, details.anatomy, details.work, details.options, details.speed_ups
+        )
 
 
 def record_speed(plan: Plan, tokens_per_second: float) -> None:
@@ -261,6 +273,8 @@ def _speed_key(plan: Plan) -> tuple[object, ...]:
         plan.quantization,
         plan.gradient_checkpointing,
         plan.offload,
+        plan.sharding,
+        plan.ranks.world_size,
         plan.fast,
         plan.method,
         plan.lora_variant,

@@ -5,11 +5,14 @@ speed_trial.py measures the same rates on this computer.
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import dataclass
 
 from nbtoolkit import hardware
 from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.cards import CardFacts
+from nbtoolkit.planning.ranks import Ranks
 
 TRIAL_RANK = 16
 """The adapters' rank that `Rates.adapter` holds for."""
@@ -27,6 +30,11 @@ _CORE_FLOPS = {"avx512f": 80e9, "avx2": 65e9}
 _PLAIN_CORE_FLOPS = 35e9
 # Beyond a few, each further core adds less: n cores do the work of n to this power.
 _CORE_SCALING = 0.85
+# Bytes a second: between processes on a CPU, over PCIe, between nodes, and over NVLink or Infinity Fabric.
+_LINK_BYTES = {"gloo": 1e9, "pcie": 8e9, "network": 8e9, "own": 100e9}
+_LINKED_CARDS = re.compile(r"\b(V100|A100|H100|H200|MI250X?|MI3\d\dX)\b")
+# What the ranks take to meet for a collective.
+_MEETING_SECONDS = 1.5e-3
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,33 @@ class Rates:
     """Starting an operation, however small."""
     dequantizing: float = 0.0
     """Unpacking one quantized weight."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """What joins the ranks. The figures are judgements of what collectives reach, not measurements."""
+
+    world_size: int = 1
+    bytes_per_second: float = math.inf
+    """What each rank receives."""
+    crowding: float = 1.0
+    """How many times as long a rank computes because it shares the cores with the others."""
+
+    def gathering(self, size: float, calls: int = 1) -> float:
+        """The seconds in which each rank receives the others' parts of so many bytes."""
+        if self.world_size == 1:
+            return 0
+        return size * (1 - 1 / self.world_size) / self.bytes_per_second + calls * _MEETING_SECONDS
+
+
+def link_between(ranks: Ranks, machine: Machine, device: str, *, threads: int) -> Link:
+    """The slowest link between these ranks. On a CPU, each is timed as if it had so many `threads`."""
+    if device == "cpu":
+        return Link(ranks.world_size, _LINK_BYTES["gloo"], max(1, ranks.per_node * threads / machine.cpu.cores))
+    name = machine.device(device).name
+    has_own_link = bool(_LINKED_CARDS.search(name)) and "pcie" not in name.lower()
+    kind = "network" if ranks.nodes > 1 else "own" if has_own_link else "pcie"
+    return Link(ranks.world_size, _LINK_BYTES[kind])
 
 
 def card_rates(card: CardFacts, machine: Machine, device: str, dtype: str) -> Rates:

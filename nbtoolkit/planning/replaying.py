@@ -17,8 +17,8 @@ from nbtoolkit.data import ChatFormat, Examples, RowKinds, has_fallback_template
 from nbtoolkit.data.records import counted
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.replay import ANSWER_TOKENS, ReplayPrompt, encode_prompts, replayed_per_epoch
-from nbtoolkit.planning.fitting import AS_ASKED
 from nbtoolkit.planning.prompting import Prompting
+from nbtoolkit.planning.reasons import AS_ASKED
 from nbtoolkit.planning.workload import Workload, total_steps
 from nbtoolkit.recipe import Recipe
 

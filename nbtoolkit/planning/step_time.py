@@ -15,9 +15,10 @@ import numpy as np
 
 from nbtoolkit.common.names import FOUR_BIT
 from nbtoolkit.data import Row
+from nbtoolkit.methods import method_named
 from nbtoolkit.planning.anatomy import Anatomy, choose_targets
 from nbtoolkit.planning.memory import MOST_GENERATED_ROWS
-from nbtoolkit.planning.rates import TRIAL_RANK, Rates
+from nbtoolkit.planning.rates import TRIAL_RANK, Link, Rates
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.batches import MicroBatch, Packer, padded
@@ -83,6 +84,7 @@ class StepTimer:
         options: StepOptions,
         speed_ups: SpeedUps,
         rates: Rates,
+        link: Link,
     ) -> None:
         """With several worker threads, `rates` are those of one of them."""
         self._settings = settings
@@ -91,6 +93,7 @@ class StepTimer:
         self._options = options
         self._speed_ups = speed_ups
         self._rates = rates
+        self._link = link
         self._on_cpu = settings.device == "cpu"
         layers = anatomy.layers
 
@@ -117,6 +120,19 @@ class StepTimer:
 
     def seconds(self, rows: Sequence[Row]) -> float:
         """The time of a step on these rows, with its share of what the method does besides training on them."""
+        world_size = self._link.world_size
+        if world_size == 1:
+            return self._rank_seconds(rows)
+        # A sample of a large step is shared by as few ranks as gives each its usual load, and the rest work alongside.
+        sharers = math.ceil(world_size * len(rows) / self._work.batch_size)
+        size = method_named(self._settings.method).rows_per_example(self._settings)
+        examples = [rows[start : start + size] for start in range(0, len(rows), size)]
+        shares: list[list[Row]] = [[] for _ in range(sharers)]
+        for example in sorted(examples, key=_tokens, reverse=True):
+            min(shares, key=_tokens).extend(example)
+        return self._rank_seconds(max(shares, key=_tokens)) * sharers / world_size
+
+    def _rank_seconds(self, rows: Sequence[Row]) -> float:
         workers = self._speed_ups.worker_threads
         per_worker = self._split(rows)
         by_worker = [sum(self._training(one) for one in passes) for passes in per_worker]
@@ -132,7 +148,8 @@ class StepTimer:
     def update_seconds(self) -> float:
         """The time of what follows the backward passes of a step."""
         numbers = _UPDATE_TOUCHES * self._settings.lora_rank * self._adapted_sides
-        return self._overlapped(numbers * self._rates.number, _UPDATE_OPERATIONS * len(self._adapted))
+        adding_up = 2 * self._link.gathering(4 * self._settings.lora_rank * self._adapted_sides)
+        return self._overlapped(numbers * self._rates.number, _UPDATE_OPERATIONS * len(self._adapted)) + adding_up
 
     def _split(self, rows: Sequence[Row]) -> list[list[_Pass]]:
         """The micro-batches of each worker thread."""
@@ -161,7 +178,7 @@ class StepTimer:
             + self._head(one.scored, products=3 if self._options.head == "trl" else 2)
         )
         operations = (1 + again + _BACKWARD_OPERATIONS) * self._operations + self._head_operations(one.scored)
-        return max(self._overlapped(computing, operations), 2 * self._offloading())
+        return self._with_transfers(self._overlapped(computing, operations), passes=2)
 
     def _scoring(self, one: _Pass) -> float:
         """A forward pass alone."""
@@ -173,7 +190,7 @@ class StepTimer:
             + self._quantized * self._rates.dequantizing
             + self._head(one.scored, products=1)
         )
-        return max(self._overlapped(computing, self._operations), self._offloading())
+        return self._with_transfers(self._overlapped(computing, self._operations), passes=1)
 
     def generating_seconds(self, rows: Sequence[Row]) -> float:
         """Writing the trained tokens of these rows: one pass over the prompts, and then one for each token."""
@@ -195,7 +212,7 @@ class StepTimer:
     def _overlapped(self, computing: float, operations: float) -> float:
         """A GPU computes while the host starts further operations. A CPU does both itself."""
         starting = operations * self._rates.operation
-        return computing + starting if self._on_cpu else max(computing, starting)
+        return (computing + starting) * self._link.crowding if self._on_cpu else max(computing, starting)
 
     # The parts of one forward pass
 
@@ -241,13 +258,16 @@ class StepTimer:
             return 0
         return _HEAD_BLOCK_OPERATIONS * self._anatomy.vocabulary / head_block_width(scored, on_cpu=self._on_cpu)
 
-    def _offloading(self) -> float:
-        """Bringing every layer to the device once."""
-        if self._on_cpu or not self._settings.offload:
-            return 0
+    def _with_transfers(self, seconds: float, *, passes: int) -> float:
+        """Each pass brings every offloaded or sharded layer to the device. A GPU computes meanwhile."""
         quantized_size = 0.5 if self._settings.quantization in FOUR_BIT else 1
         plain_size = 4 if self._settings.dtype == "fp32" else 2
-        return (self._quantized * quantized_size + (self._weights - self._quantized) * plain_size) / _OFFLOAD_BYTES
+        size = self._quantized * quantized_size + (self._weights - self._quantized) * plain_size
+        if self._settings.sharding:
+            gathering = passes * self._link.gathering(size, calls=len(self._anatomy.layers))
+            return seconds + gathering if self._on_cpu else max(seconds, gathering)
+        is_offloaded = self._settings.offload and not self._on_cpu
+        return max(seconds, passes * size / _OFFLOAD_BYTES) if is_offloaded else seconds
 
     def _count_touches(self) -> float:
         """The activations that all layers' elementwise operations read and write for one token."""
@@ -274,3 +294,7 @@ class StepTimer:
             operations += _DEQUANTIZING_OPERATIONS * len(layer.linears) if self._quantized else 0
             operations += _EXPERT_OPERATIONS * max((experts.count for experts in layer.experts), default=0)
         return operations
+
+
+def _tokens(rows: Sequence[Row]) -> int:
+    return sum(len(row.input_ids) for row in rows)

@@ -10,8 +10,9 @@ from nbtoolkit.common.messages import message_of
 from nbtoolkit.common.units import format_bytes
 from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.choices import usable_devices
+from nbtoolkit.planning.limits import Occupancy
 from nbtoolkit.planning.plans import Plan
-from nbtoolkit.planning.resolving import Occupancy, make_plan
+from nbtoolkit.planning.resolving import make_plan
 from nbtoolkit.planning.timing import rough_seconds
 from nbtoolkit.planning.workload import assumed_rows
 from nbtoolkit.pretrained.hub import suggested_config

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from nbtoolkit import hardware
 from nbtoolkit.common.units import format_seconds
@@ -19,7 +20,8 @@ from nbtoolkit.hardware.cards import CardFacts, card_like, card_named, find_card
 from nbtoolkit.hardware.choices import real_arch
 from nbtoolkit.methods.replay import ANSWERED_AT_ONCE
 from nbtoolkit.planning.anatomy import Anatomy
-from nbtoolkit.planning.rates import Rates, card_rates, usual_cpu_rates
+from nbtoolkit.planning.ranks import Ranks
+from nbtoolkit.planning.rates import Rates, card_rates, link_between, usual_cpu_rates
 from nbtoolkit.planning.step_time import StepTimer
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.recipe import Recipe
@@ -33,6 +35,8 @@ _PUBLISHED = (0.65, 1.7)
 _GUESSED = (0.4, 2.5)
 # Experts and recurrent layers are counted roughly, and their kernels differ widely.
 _MOST_IF_ROUGH = 2.0
+# The link over which sharded layers are gathered is only guessed from the card's name.
+_MOST_IF_SHARDED = 1.5
 # Nobody knows beforehand how long the answers that a model writes will be. These are shares of their limit.
 _SHORTEST_ANSWERS = 1 / 16
 _USUAL_ANSWERS = 1 / 2
@@ -61,6 +65,7 @@ class RunTimer:
     settings: Recipe
     """The recipe with every "auto" resolved."""
     machine: Machine
+    ranks: Ranks
     anatomy: Anatomy
     work: Workload
     options: StepOptions
@@ -74,6 +79,8 @@ class RunTimer:
         least, most = speed.spread
         if any(layer.expert_width or layer.state_width for layer in self.anatomy.layers):
             most *= _MOST_IF_ROUGH
+        if self.settings.sharding:
+            most *= _MOST_IF_SHARDED
         if not self.work.generated_rows:
             seconds = self._seconds(speed.rates) + self._answering_seconds(speed.rates)
             return TimeEstimate(seconds, least * seconds, most * seconds, speed.basis)
@@ -108,19 +115,26 @@ class RunTimer:
         batch = self.work.replayed[:ANSWERED_AT_ONCE]
         if not batch:
             return 0
-        timer = StepTimer(self.settings, self.anatomy, self.work, self.options, self.speed_ups, rates)
-        return timer.generating_seconds(batch) * len(self.work.replayed) / len(batch)
+        batches = max(1, len(self.work.replayed) / len(batch) / self.ranks.world_size)
+        return self._step_timer(rates).generating_seconds(batch) * batches
 
     def _seconds(self, rates: Rates, answer_share: float = 1) -> float:
         """Time the sampled steps, and scale that up to the whole run by its tokens."""
         work = self.work
-        timer = StepTimer(self.settings, self.anatomy, work, self.options, self.speed_ups, rates)
+        timer = self._step_timer(rates)
         steps = work.sampled_steps
         sampled_tokens = sum(len(row.input_ids) for rows in steps for row in rows)
         if answer_share < 1:
             steps = tuple([_with_shorter_answer(row, answer_share) for row in rows] for rows in steps)
         on_rows = sum(map(timer.seconds, steps)) * work.timed_tokens / sampled_tokens
         return float(on_rows + work.timed_steps * timer.update_seconds())
+
+    def _step_timer(self, rates: Rates) -> StepTimer:
+        machine = self.machine
+        is_here = self.ranks.world_size > 1 and machine.same_hardware(hardware.probe(trials=False))
+        threads = min(torch.get_num_threads(), machine.cpu.cores) if is_here else machine.cpu.cores
+        link = link_between(self.ranks, machine, self.settings.device, threads=threads)
+        return StepTimer(self.settings, self.anatomy, self.work, self.options, self.speed_ups, rates, link)
 
     def _tried_speed(self) -> _Speed | None:
         """The speed in a trial, if the plan is for this computer and a trial can run."""

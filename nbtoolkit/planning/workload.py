@@ -146,6 +146,25 @@ class Workload:
             replay_cut_at=max(len(row.input_ids) for row in replayed) if is_cut else None,
         )._for_method(recipe, steps / steps_per_epoch)
 
+    def of_one_rank(self, world_size: int, rows_per_example: int) -> Workload:
+        """The heaviest step of the busiest rank. Each example goes to the rank with the fewest tokens so far."""
+        if world_size == 1:
+            return self
+        rows = math.ceil(self.batch_size / rows_per_example / world_size) * rows_per_example
+        longest_example = rows_per_example * self.longest_row
+
+        def share(tokens: int) -> int:
+            evenly = (tokens - longest_example) // world_size + longest_example
+            return min(tokens, evenly, rows * self.longest_row)
+
+        return replace(
+            self,
+            batch_size=rows,
+            step_tokens=share(self.step_tokens),
+            shared_history_tokens=min(self.shared_history_tokens, share(self.step_tokens)),
+            generated_rows=min(self.generated_rows, rows),
+        )
+
     def _for_method(self, recipe: Recipe, epochs: float) -> Workload:
         method = method_named(recipe.method)
         return replace(

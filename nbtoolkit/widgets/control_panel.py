@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING
 import ipywidgets
 import traitlets
 
+from nbtoolkit import hardware
 from nbtoolkit.common import kernel, markup
-from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.common.errors import ToolkitError, count
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.common.messages import message_of
 from nbtoolkit.pretrained import hub
@@ -59,6 +60,7 @@ class ControlPanel(PickersPanel):
     model: a model's name or folder, or a Recipe to start from.
     data: the rows to plan for.
     machine: another computer than this one: a Machine, its file, or a name such as "colab-t4".
+    processes: show the plan for a `launch` with so many. With several GPUs, the panel has a choice for it.
     remember: a file's name. The picks come back from it when the cell runs again, unless their argument was edited.
     fields: Recipe fields to start from.
 
@@ -75,16 +77,18 @@ class ControlPanel(PickersPanel):
         model: str | Recipe = hub.EXAMPLE,
         data: Data | None = None,
         machine: MachineLike = None,
+        processes: int = 1,
         remember: PathLike | Picks | None = None,
         **fields: object,
     ) -> None:
         recipe = model if isinstance(model, Recipe) else Recipe(model)
         self._recipe_in_code = recipe.replace(**fields)
+        processes = count("processes", processes)
         self.picks = _open_picks(remember, self._recipe_in_code, fields)
         super().__init__()
         self.link = link_named(_link_key(self.picks))
         self._has_planned = False
-        self._make_controls(machine)
+        self._make_controls(None if machine is None else hardware.named_machine(machine, devices=processes), processes)
         self.link.refused = {}
         self.data = data
         self.value = self._recipe_in_code
@@ -98,6 +102,7 @@ class ControlPanel(PickersPanel):
 
         self.observe(self._on_value_or_data, ["value", "data"])
         self.device.observe(self._on_machine, "machine")
+        self.view.processes.observe(lambda change: self._replan(), "value")
         self.gauge.bar.observe(lambda change: self.view.refresh(), "value")
         self.picks.reset.on_click(self.guarded(self._reset))
         self.link.watchers["panel"] = self._draw_outdated
@@ -138,10 +143,11 @@ class ControlPanel(PickersPanel):
 
     # Making the controls
 
-    def _make_controls(self, machine: MachineLike) -> None:
+    def _make_controls(self, machine: MachineLike, processes: int) -> None:
         self._make_pickers(machine, asdict(self._recipe_in_code))
         self.quantization.resolve_auto = lambda: self.plan.quantization if self.plan else "none"
-        self.view = PlanView(self.gauge)
+        self.view = PlanView(self.gauge, processes)
+        self.view.offer_processes(self.device.machine)
 
         self.model = labelled(ipywidgets.Combobox, "Model", options=hub.SUGGESTED, continuous_update=False)
         self.settings = {
@@ -280,6 +286,7 @@ class ControlPanel(PickersPanel):
         events.register("post_run_cell", after_cell)
 
     def _on_machine(self, change: object) -> None:
+        self.view.offer_processes(self.device.machine)
         if self._has_planned:
             self._replan()
 
@@ -287,7 +294,8 @@ class ControlPanel(PickersPanel):
         self._has_planned = True
         self.view.update(self.value, self.data, None if self._is_this_computer else self.device.machine)
         plan = self.view.plan
-        self.gauge.predicted_peak = plan.memory.peak_bytes if plan and len(plan.devices) == 1 else None
+        is_on_one_device = plan and len(plan.devices) == 1 and plan.processes == 1
+        self.gauge.predicted_peak = plan.memory.peak_bytes if plan and is_on_one_device else None
         self.dtype.model_type = plan.blueprint.model_type if plan else None
 
 
@@ -392,8 +400,8 @@ def _link_key(picks: Picks) -> str:
     if cell is None:
         key = uuid.uuid4().hex
     else:
-        execution, count = _panels_in_cell.get(cell.identity, (None, 0))
-        number = count if execution == cell.execution else 0
+        execution, made = _panels_in_cell.get(cell.identity, (None, 0))
+        number = made if execution == cell.execution else 0
         _panels_in_cell[cell.identity] = (cell.execution, number + 1)
         key = f"{cell.identity} {number}"
     return os.path.abspath(picks.shown_path) if picks.shown_path else key

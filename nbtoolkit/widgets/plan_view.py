@@ -13,7 +13,7 @@ from nbtoolkit.common.units import format_bytes
 from nbtoolkit.hardware import Machine
 from nbtoolkit.pretrained.hub import SUGGESTED
 from nbtoolkit.recipe import Recipe
-from nbtoolkit.widgets.base import Panel, hidden_line, set_visible, wrapping_row
+from nbtoolkit.widgets.base import Panel, hidden_line, labelled, set_visible, wrapping_row
 from nbtoolkit.widgets.gauge import MemoryGauge
 from nbtoolkit.widgets.setting_labels import FIELD_LABELS
 from nbtoolkit.widgets.wording import for_widgets, value_in_words
@@ -24,13 +24,18 @@ if TYPE_CHECKING:
 
 
 class PlanView(Panel):
-    """A plan's verdict and time above the panel's gauge, with buttons that unfold its reasons, memory and models."""
+    """A plan's verdict and time above the panel's gauge, with buttons that unfold its reasons, memory and models.
+
+    Where there are several GPUs, `processes` chooses between the plan for `train` and those for `launch`.
+    """
 
     plan: Plan | None = None
 
-    def __init__(self, gauge: MemoryGauge) -> None:
+    def __init__(self, gauge: MemoryGauge, processes: int = 1) -> None:
         super().__init__()
         self.layout.margin = "10px 0 0"
+        self.processes = labelled(ipywidgets.Dropdown, "Plan for", options=_launches(processes), value=processes)
+        set_visible(self.processes, processes > 1)
         self.verdict = ipywidgets.HTML(markup.muted("Reading the model's config…"))
         self.reasons = hidden_line()
         self.memory = hidden_line()
@@ -41,7 +46,7 @@ class PlanView(Panel):
             _toggle_for(self.suggestions, "Which other models fit"),
         ]
         buttons = wrapping_row(toggles, margin="6px 0 0")
-        self.show(self.verdict, gauge, buttons, self.reasons, self.memory, self.suggestions)
+        self.show(self.processes, self.verdict, gauge, buttons, self.reasons, self.memory, self.suggestions)
 
     def concern(self, known: Container[str]) -> str:
         """Why the plan does not fit, or else its first warning that is not `known`. Empty if there is neither."""
@@ -59,6 +64,15 @@ class PlanView(Panel):
             for line in (self.verdict, self.reasons, self.memory):
                 line.value = ""
 
+    def offer_processes(self, machine: Machine) -> None:
+        """Offer a process for each of the machine's GPUs, and keep the choice."""
+        chosen = self.processes.value
+        most = max(chosen, sum(not gpu.integrated for gpu in hardware.usable_devices(machine)))
+        if most > len(self.processes.options):
+            self.processes.options = _launches(most)
+            self.processes.value = chosen
+            set_visible(self.processes, True)
+
     def refresh(self) -> None:
         """Draw the same plan again: its time follows the steps that have been measured."""
         plan = self.plan  # The gauge's thread calls this, also while `update` replaces the plan.
@@ -70,10 +84,10 @@ class PlanView(Panel):
 
     def _plan_and_draw(self, recipe: Recipe, data: Data | None, machine: Machine) -> None:
         from nbtoolkit.model.loaded_models import occupancy
-        from nbtoolkit.planning import make_plan
+        from nbtoolkit.planning import Ranks, make_plan
 
         try:
-            self.plan = make_plan(recipe, data, machine, occupancy(machine))
+            self.plan = make_plan(recipe, data, machine, occupancy(machine), ranks=Ranks(self.processes.value))
             self.reasons.value = _reasons_html(self.plan)
             self.memory.value = _memory_html(self.plan)
             self.refresh()
@@ -94,6 +108,10 @@ class PlanView(Panel):
         self.suggestions.value = markup.table(
             rows, ("Model", "Whether it fits with these settings, and the least memory that it needs")
         )
+
+
+def _launches(most: int) -> list[tuple[str, int]]:
+    return [("train: one process", 1), *((f"launch: {count} processes", count) for count in range(2, most + 1))]
 
 
 def _verdict_html(plan: Plan) -> markup.Html:
@@ -132,11 +150,12 @@ def _memory_html(plan: Plan) -> markup.Html:
         "Predicted peak in training": memory.peak_bytes,
         "Peak while loading": memory.loading_bytes,
         "RAM besides": memory.host_bytes,
+        f"RAM for all {plan.processes} processes": memory.node_ram_bytes if plan.processes > 1 else 0,
         "Available": memory.available_bytes,
     }
     rows: list[tuple[str, str]] = [(name, format_bytes(size)) for name, size in memory.parts().items()]
     rows += [(markup.tag("b", name), format_bytes(size)) for name, size in totals.items() if size]
-    return markup.table(rows, ("Memory", "Size"))
+    return markup.table(rows, ("Memory" if plan.processes == 1 else "Memory of each process", "Size"))
 
 
 def _toggle_for(content: ipywidgets.HTML, label: str) -> ipywidgets.ToggleButton:
