@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.common.messages import Alternatives, Message, Part, Setting, in_code, message_of
+from nbtoolkit.common.messages import Alternatives, Message, Part, Setting, in_code, message_of, setting
 from nbtoolkit.events import Event, Listener, Note, Sampled, Step, TrainingStarted
 from nbtoolkit.hardware.trials import killing_signal
 from nbtoolkit.runs.folder import METRICS
@@ -170,8 +170,11 @@ def _error_from_log(log: str, advice: str) -> ToolkitError:
     signal_name = killing_signal(status)
     if signal_name == "SIGKILL":
         return ToolkitError(
-            f"Rank {death['rank']} was killed by SIGKILL, most often a sign that the machine's memory ran out: "
-            "each process holds the whole model. Use fewer processes or a smaller model." + advice
+            f"Rank {death['rank']} was killed by SIGKILL, most often a sign that the machine's memory ran out. "
+            "On a CPU each process holds the whole model, unless you "
+            + setting("sharding=True", verb="set")
+            + ". Otherwise use fewer processes or a smaller model."
+            + advice
         )
     how = f"was killed by {signal_name}" if signal_name else f"ended with status {status}"
     lines_before = "\n".join(log[: death.start()].splitlines()[-_LOG_LINES:-1])

@@ -27,12 +27,11 @@ from nbtoolkit.cluster.jobs import JobSpec
 from nbtoolkit.cluster.reports import Reporter
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import staged
-from nbtoolkit.common.units import parse_bytes
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.hardware import Machine
 from nbtoolkit.model import loading
 from nbtoolkit.model.loaded_models import occupancy
-from nbtoolkit.planning import Plan, make_plan
+from nbtoolkit.planning import Plan, Ranks, make_plan
 from nbtoolkit.runs import folder
 from nbtoolkit.runs.run import Run, TrainingInterrupted
 from nbtoolkit.step.parallel import Parallel, PeerLost
@@ -42,8 +41,12 @@ STOPPED = 75  # EX_TEMPFAIL: a scheduler must not take a saved but unfinished ru
 _WAIT_LIMIT = datetime.timedelta(hours=1)  # A node may still be downloading the model. A dead one is noticed at once.
 _WATCH_SECONDS = 0.1
 # All ranks take the first of these that any rank chose. A card that chose bf16 can do fp16 too, and every card can do
-# fp32; a rank that needs quantized weights cannot hold larger ones.
-_COMMON_CHOICES = {"dtype": ("fp32", "fp16", "bf16"), "quantization": ("nf4", "fp4", "int8", "none")}
+# fp32; a rank that needs quantized weights cannot hold larger ones, nor one that needs shards a whole copy.
+_COMMON_CHOICES = {
+    "sharding": (True, False),
+    "dtype": ("fp32", "fp16", "bf16"),
+    "quantization": ("nf4", "fp4", "int8", "none"),
+}
 
 
 def main() -> int:
@@ -148,12 +151,10 @@ def _set_up_device(requested: str, local_ranks: int) -> tuple[Machine, str]:
 def agreed_plan(
     spec: JobSpec, machine: Machine, device: str, local_ranks: int, parallel: Parallel, progress: Listener
 ) -> Plan:
-    """This rank's plan, with one dtype and one quantization for all. The rest changes only rounding."""
+    """This rank's plan, with the sharding, dtype and quantization of all. The rest changes only rounding."""
     recipe = spec.recipe.replace(device=device)
-    if device == "cpu" and local_ranks > 1:
-        share = machine.cpu.free_bytes // local_ranks + occupancy(machine).process_bytes
-        recipe = recipe.replace(memory_limit=min(share, parse_bytes(recipe.memory_limit or share)))
-    plan = make_plan(recipe, spec.data, machine, occupancy(machine), progress=progress)
+    ranks = Ranks(local_ranks, parallel.world_size // local_ranks, are_running=True)
+    plan = make_plan(recipe, spec.data, machine, occupancy(machine), ranks=ranks, progress=progress)
     if parallel.world_size == 1:
         return plan
 
@@ -164,15 +165,17 @@ def agreed_plan(
     if len(device_types) > 1:
         raise ToolkitError(f"The nodes would train on {' and '.join(device_types)}. Run `nbtoolkit doctor` on each.")
 
+    if plan.sharding and spec.recipe.sharding == "auto":
+        progress(Note(plan.reasons["sharding"]))
     for field, order in _COMMON_CHOICES.items():
         choices = parallel.gather(getattr(plan, field))
         common = min(choices, key=order.index)
         ranks_differ = len(set(choices)) > 1
         if ranks_differ and parallel.is_main:
             progress(Note(f"The devices differ, so all use the {field} that suits each of them: {common}."))
-        if ranks_differ or field == "quantization":  # Training fits the plan again, and must keep to this.
+        if ranks_differ or field == "sharding":  # Or fixing one of the others might change it on a single rank.
             recipe = recipe.replace(**{field: common})
-            plan = make_plan(recipe, spec.data, machine, occupancy(machine))
+            plan = make_plan(recipe, spec.data, machine, occupancy(machine), ranks=ranks)
     if plan.quantization != "none" and spec.recipe.quantization == "auto" and parallel.is_main:
         progress(Note(f"The weights are quantized to {plan.quantization}, so that each process has room for them."))
     return plan

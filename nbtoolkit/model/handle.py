@@ -36,6 +36,7 @@ from nbtoolkit.methods import method_named
 from nbtoolkit.methods.rewards import Rewards
 from nbtoolkit.model.offloading import OffloadedLayers, host_table_bytes
 from nbtoolkit.model.precision import gpu_settings
+from nbtoolkit.model.sharding import ShardedLayers
 from nbtoolkit.model.verification import sound_options
 from nbtoolkit.planning import Plan
 from nbtoolkit.pretrained import hub
@@ -84,6 +85,8 @@ class Model:
         """Identifies the base model's files."""
         self.has_plain_head = True
         """False if the fast step's output head does not give this model's logits."""
+        self.shards: ShardedLayers | None = None
+        """This process's share of the layers, if the plan shards them."""
 
         self._load_weights = load_weights
         self._module: PreTrainedModel | PeftModel | None = None
@@ -149,8 +152,9 @@ class Model:
             )
             raise ToolkitError("This model is unloaded: " + self._why_unloaded + ". " + way_out)
 
-    def hold(self, module: PreTrainedModel, quantization: str) -> None:
+    def hold(self, module: PreTrainedModel, quantization: str, shards: ShardedLayers | None = None) -> None:
         """Take freshly loaded weights."""
+        self.shards = shards
         self._offloaded = OffloadedLayers(module, torch.device(self.plan.device)) if self.plan.offload else None
         self._module = module
         self.quantization = quantization
@@ -161,6 +165,7 @@ class Model:
         """Free the weights. Any later use of the model is refused with this reason."""
         self._module = None
         self._offloaded = None
+        self.shards = None
         self._why_unloaded = reason
         for device in self.plan.devices:
             hardware.release_cached(device)
@@ -178,6 +183,8 @@ class Model:
         sizes["cpu"] += host_table_bytes(self._module)
         if self._offloaded:
             sizes["cpu"] += self._offloaded.host_bytes
+        if self.shards:
+            sizes[self.plan.device] += self.shards.own_bytes
         for tensor in _tensors_of(self._module):
             device = str(tensor.device) if str(tensor.device) in sizes else self.plan.device
             # A placeholder's storage is smaller than its shape, and a view's is larger.
@@ -210,6 +217,7 @@ class Model:
         plan = self.plan
         module = self.module
         device = torch.device(plan.device)
+        speed_ups = plan.blueprint.speed_ups if training else SpeedUps()
         with contextlib.ExitStack() as stack:
             stack.enter_context(hardware.explained())
             stack.enter_context(hardware.cpu_threads(plan.machine))
@@ -226,6 +234,12 @@ class Model:
                 stack.enter_context(module.disable_adapter())
             if self._offloaded:
                 stack.callback(self._offloaded.free_device)
+            if self.shards:
+                stack.enter_context(self.shards.in_use())
+                # These keep a copy of every layer's matrices or scales, or run several layers at once.
+                speed_ups = dataclasses.replace(
+                    speed_ups, prepacked_weights=False, dequantized_scales=False, worker_threads=1
+                )
             if training or any(layer.training for layer in module.modules()):  # Looking is far quicker than setting.
                 stack.callback(module.eval)
                 module.train(training)
@@ -237,7 +251,7 @@ class Model:
                 plan.micro_batch_tokens,
                 checkpointing=plan.gradient_checkpointing,
                 offloaded=plan.offload,
-                speed_ups=plan.blueprint.speed_ups if training else SpeedUps(),
+                speed_ups=speed_ups,
             )
 
     # Prompts and tokens

@@ -1,7 +1,8 @@
 """Loading: `from_pretrained`, with the device, dtype, attention and quantization of a Plan.
 
 transformers loads all that it can. What it would store in another way or place is hidden from it, and read afterwards,
-one tensor at a time: experts in 4 bits, embedding tables that stay in RAM, and matrices that change their quantization.
+one tensor at a time: experts in 4 bits, embedding tables that stay in RAM, matrices that change their quantization, and
+layers that are sharded, each before the next is read.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from nbtoolkit import hardware
@@ -31,17 +33,23 @@ from nbtoolkit.model.quantization import (
     detach_from_files,
     forbid_repacking,
     prequantized_config,
+    prequantized_weight,
     quantize_linear,
 )
+from nbtoolkit.model.sharding import ShardedLayers
 from nbtoolkit.planning import Plan
 from nbtoolkit.planning.starting import require_same_weights, tokenizer_arguments, tokenizer_for
 from nbtoolkit.pretrained import hub, modules
 from nbtoolkit.pretrained.checkpoint import PretrainedWeights
 from nbtoolkit.pretrained.modules import TORCH_DTYPES, decoder_layers, swapped
 from nbtoolkit.step.cpu import tuned_heap
+from nbtoolkit.step.parallel import Parallel
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+# Besides the matrices of linear layers and experts, any parameter of a layer with more elements is sharded.
+_LARGEST_UNSHARDED = 2**22
 
 
 def load(
@@ -87,6 +95,11 @@ def _require_loadable(plan: Plan, force: bool) -> None:
             f"This plan was made for {plan.machine.label}, which is not this computer. "
             "Plan for this one: load(plan.recipe), or plan(recipe, data) without machine=."
         )
+    if plan.ranks.world_size > Parallel().world_size:
+        raise ToolkitError(
+            f"This plan was made for {plan.ranks.world_size} processes, and load runs in this one. Train by it with "
+            f"launch(plan.recipe, data, processes={plan.processes}), or plan for one process: load(plan.recipe)."
+        )
     if not (plan.fits or force):
         without_code = if_offered("force", " To try anyway, " + setting("force=True", verb="pass") + ".")
         way_out = in_code(" To try anyway: load(plan, force=True).", otherwise=without_code)
@@ -98,7 +111,7 @@ def _first_quantization(model: Model, is_wanted_now: bool, progress: Listener) -
     plan = model.plan
     if plan.quantization == "none" or is_wanted_now or hub.stored_quantization(model.config) == plan.quantization:
         return str(plan.quantization)
-    if plan.blueprint.unquantized_fits and not plan.offload and len(plan.devices) == 1:
+    if plan.blueprint.unquantized_fits and not (plan.offload or plan.sharding) and len(plan.devices) == 1:
         return "none"
     progress(Note(f"Quantizing to {plan.quantization} while loading, because the full weights would not fit."))
     return str(plan.quantization)
@@ -119,11 +132,12 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
     """Read the weights in this form, and hand them to the Model."""
     plan = model.plan
     guard_bitsandbytes()
-    # Or the unquantized matrices would leave holes in the heap, which training would then fill and keep resident.
-    heap = contextlib.nullcontext() if quantization == "none" else tuned_heap(frugal=True)
+    shards = ShardedLayers(torch.device(plan.device)) if plan.sharding else None
+    # Or the matrices as they were read would leave holes in the heap, which training would then fill and keep resident.
+    heap = tuned_heap(frugal=True) if shards or quantization != "none" else contextlib.nullcontext()
     try:
         with hardware.explained(), hub.hub_errors(plan.model), without_hub_kernels(), bars_as_events(progress), heap:
-            module = read_module(plan, model.config, quantization, progress)
+            module = read_module(plan, model.config, quantization, progress, shards)
     except ToolkitError:
         raise
     except Exception as error:
@@ -135,15 +149,17 @@ def _load_weights(model: Model, quantization: str, progress: Listener) -> None:
         detach_from_files(module)
     forbid_repacking(module)
     tokens.grow_embeddings(module, model.new_token_ids)
-    model.hold(module, quantization)
+    model.hold(module, quantization, shards)
     snapshot = hub.local_snapshot(plan.blueprint.source, revision=plan.revision)
     model.digest = hub.digest(snapshot) if snapshot else plan.model
     hardware.release_cached(plan.device)
 
 
-def read_module(plan: Plan, config: PretrainedConfig, quantization: str, progress: Listener) -> PreTrainedModel:
-    """The transformers model, with its weights frozen and quantized as asked."""
-    module = _WeightReader(plan, config, quantization).read(progress)
+def read_module(
+    plan: Plan, config: PretrainedConfig, quantization: str, progress: Listener, shards: ShardedLayers | None = None
+) -> PreTrainedModel:
+    """The transformers model, with its weights frozen and quantized as asked. `shards` takes its layers' matrices."""
+    module = _WeightReader(plan, config, quantization, shards).read(progress)
     module.requires_grad_(False)
     if plan.blueprint.guards_fp16:
         precision.guard_fp16(module, plan.blueprint.anatomy.expert_names)
@@ -153,8 +169,9 @@ def read_module(plan: Plan, config: PretrainedConfig, quantization: str, progres
 class _WeightReader:
     """Reads one model: by `from_pretrained`, and then by hand whatever that cannot store as the plan says."""
 
-    def __init__(self, plan: Plan, config: PretrainedConfig, quantization: str) -> None:
+    def __init__(self, plan: Plan, config: PretrainedConfig, quantization: str, shards: ShardedLayers | None) -> None:
         self._plan = plan
+        self._shards = shards
         self._config = config
         self._quantization = quantization
         self._dtype = TORCH_DTYPES[plan.dtype]
@@ -165,11 +182,12 @@ class _WeightReader:
         self._dequantizes_files = bool(stored) and not self._keeps_stored_form
         # Offloaded layers load into RAM, where quantizing would take a hundred seconds for a billion weights.
         self._quantizes_on_gpu = plan.offload and plan.device != "cpu" and is_four_bit and not self._keeps_stored_form
+        self._reads_layers = self._quantizes_on_gpu or shards is not None
         self._host_tables = modules.lookup_tables(self._skeleton) if plan.blueprint.embeddings_in_ram else {}
         self._four_bit_experts = modules.expert_weights(self._skeleton) if is_four_bit and plan.quantize_experts else {}
 
     def read(self, progress: Listener) -> PreTrainedModel:
-        if not (self._host_tables or self._four_bit_experts or self._dequantizes_files or self._quantizes_on_gpu):
+        if not (self._host_tables or self._four_bit_experts or self._dequantizes_files or self._reads_layers):
             return self._from_pretrained(hidden=[])
 
         checkpoint = PretrainedWeights(self._folder(), self._config, self._skeleton)
@@ -185,10 +203,29 @@ class _WeightReader:
             names += [f"{linear}.{leaf}" for leaf, _ in module.get_submodule(linear).named_parameters()]
         names += parameters
         self._refuse_missing([name for name in names if name not in checkpoint.shapes])
-        for done, name in enumerate(names, 1):
-            self._read_tensor(module, name, checkpoint)
-            progress(Progress("Loading weights", done, len(names)))
+        unread = dict.fromkeys(names)
+
+        def read_all_under(prefix: str) -> None:
+            for name in [name for name in unread if name.startswith(prefix)]:
+                self._read_tensor(module, name, checkpoint)
+                del unread[name]
+                progress(Progress("Loading weights", len(names) - len(unread), len(names)))
+
+        if self._shards:
+            for prefix, layer in self._prefixed_layers(module):
+                earlier = set(layer.parameters())
+                read_all_under(prefix)
+                self._shards.add(layer, {new for new in set(layer.parameters()) - earlier if new.ndim > 1})
+        read_all_under("")
+        if self._keeps_stored_form:
+            cast_prequantized(module, self._dtype)
         return module.eval()
+
+    def _prefixed_layers(self, module: PreTrainedModel) -> list[tuple[str, nn.Module]]:
+        """The module's decoder layers, each with the start of its parameters' names."""
+        layers = decoder_layers(self._skeleton)  # They are known by their size, and the module's are still empty.
+        path = next(name for name, part in self._skeleton.named_modules() if part is layers)
+        return [(f"{path}.{number}.", layer) for number, layer in module.get_submodule(path).named_children()]
 
     def _from_pretrained(self, hidden: list[str]) -> PreTrainedModel:
         """Have transformers load all but the `hidden` modules and parameters."""
@@ -226,12 +263,18 @@ class _WeightReader:
         wanted = {*self._host_tables, *self._four_bit_experts}
         if self._dequantizes_files:
             wanted.update(filter(checkpoint.is_packed, checkpoint.shapes))
+        if self._shards:
+            in_layers = set(decoder_layers(skeleton).parameters())
+            wanted.update(modules.expert_weights(skeleton))
+            for name, weight in skeleton.named_parameters():
+                if weight in in_layers and weight.numel() > _LARGEST_UNSHARDED:
+                    wanted.add(name)
 
         linears = []
         for name, layer in skeleton.named_modules():
             if type(layer).__name__ not in ("Linear", "Conv1D") or name.startswith(towers):
                 continue
-            if f"{name}.weight" in wanted or (self._quantizes_on_gpu and layer in in_decoder_layers):
+            if f"{name}.weight" in wanted or (self._reads_layers and layer in in_decoder_layers):
                 linears.append(name)
                 wanted.discard(f"{name}.weight")
         parameters = [name for name, _ in skeleton.named_parameters() if name in wanted and not name.startswith(towers)]
@@ -251,6 +294,9 @@ class _WeightReader:
 
         empty = getattr(owner, leaf)
         kind = type(empty).__name__
+        if kind == "Params4bit" and self._keeps_stored_form:
+            setattr(owner, leaf, prequantized_weight(owner, checkpoint, name, storage_device))
+            return
         weight = checkpoint.tensor(name, self._dtype, "cpu" if kind == "Int8Params" else compute_device)
         vars(owner).pop(leaf, None)  # A hidden parameter is a plain attribute.
         if name in self._four_bit_experts:

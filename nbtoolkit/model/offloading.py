@@ -80,7 +80,7 @@ class OffloadedLayers:
         copies = copies or self._fetch(index)
         self._wait_for_copies()
         for weight, copy in zip(self._weights_by_layer[index], copies, strict=True):
-            _set_data(weight.owner, weight.parameter, copy)
+            set_data(weight.owner, weight.parameter, copy)
         following = index - 1 if is_going_backward else index + 1
         if self._stream and 0 <= following < len(self._weights_by_layer):
             self._prefetched[following] = self._fetch(following)
@@ -102,7 +102,7 @@ class OffloadedLayers:
 
     def _use_placeholders(self, index: int) -> None:
         for weight in self._weights_by_layer[index]:
-            _set_data(weight.owner, weight.parameter, _placeholder_for(weight.in_ram, self._device))
+            set_data(weight.owner, weight.parameter, placeholder_for(weight.in_ram, self._device))
 
     def _bytes_by_layer(self) -> list[int]:
         return [sum(weight.in_ram.nbytes for weight in weights) for weights in self._weights_by_layer]
@@ -113,7 +113,7 @@ def keep_table_in_ram(embedding: nn.Embedding, table: Tensor, device: str) -> No
     vars(embedding).pop(
         "weight"
     )  # Loading left a plain attribute in its place, so that transformers would not read it.
-    embedding.weight = nn.Parameter(_placeholder_for(table, device), requires_grad=False)
+    embedding.weight = nn.Parameter(placeholder_for(table, device), requires_grad=False)
     vars(embedding)["host_table"] = table
     vars(embedding)["forward"] = functools.partial(_look_up, embedding, embedding.forward)
 
@@ -177,12 +177,13 @@ def _weights_of(layer: nn.Module) -> list[_OffloadedWeight]:
     return weights
 
 
-def _placeholder_for(tensor: Tensor, device: torch.device | str) -> Tensor:
+def placeholder_for(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A tensor of the same shape and dtype that holds one element."""
     value = torch.nan if tensor.is_floating_point() else 0
     return torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
 
 
-def _set_data(owner: nn.Module, parameter: nn.Parameter, data: Tensor) -> None:
+def set_data(owner: nn.Module, parameter: Tensor, data: Tensor) -> None:
     """Replace a parameter's tensor. An int8 layer of bitsandbytes refers to its matrix as `CB` too, in two places."""
     parameter.data = data
     if parameter.dtype != torch.int8:
@@ -200,9 +201,9 @@ def _move_own_tensors(module: nn.Module, device: torch.device) -> None:
     for parameter in module.parameters(recurse=False):
         is_placeholder = parameter.numel() > 1 and not any(parameter.stride())
         if is_placeholder:
-            _set_data(module, parameter, parameter.data.view(-1)[0].to(device).expand(parameter.shape))
+            set_data(module, parameter, parameter.data.view(-1)[0].to(device).expand(parameter.shape))
         else:
-            _set_data(module, parameter, parameter.data.to(device))
+            set_data(module, parameter, parameter.data.to(device))
         _move_four_bit_scales(parameter, device)
         int8_scales = getattr(parameter, "SCB", None)
         if int8_scales is not None:

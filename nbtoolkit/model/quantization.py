@@ -19,6 +19,7 @@ from nbtoolkit.events import Listener, Note
 from nbtoolkit.model import replanning
 from nbtoolkit.model.handle import Model
 from nbtoolkit.pretrained import hub
+from nbtoolkit.pretrained.checkpoint import PretrainedWeights
 
 if TYPE_CHECKING:
     from bitsandbytes.nn import Int8Params, Linear4bit, Linear8bitLt, Params4bit
@@ -79,6 +80,12 @@ def forbid_repacking(module: PreTrainedModel) -> None:
 def prequantized_config(config: PretrainedConfig, dtype: torch.dtype) -> dict[str, object]:
     """The files' own quantization settings, but computing in `dtype`."""
     return hub.quantization_settings(config) | {"bnb_4bit_compute_dtype": str(dtype).removeprefix("torch.")}
+
+
+def prequantized_weight(layer: Linear4bit, checkpoint: PretrainedWeights, name: str, device: str) -> Params4bit:
+    """One layer's weight, just as the files have it."""
+    packed, state = checkpoint.four_bit(name)
+    return type(layer.weight).from_prequantized(packed, state, device=device, module=layer)
 
 
 def cast_prequantized(module: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -122,6 +122,11 @@ class PretrainedWeights:
             result[rows].copy_(block)
         return result
 
+    def four_bit(self, name: str) -> tuple[Tensor, dict[str, Tensor]]:
+        """A parameter that the files hold in bitsandbytes' 4 bits: its bytes, and the parts of its `QuantState`."""
+        (key,) = self._sources[name]
+        return self.files.four_bit(key)
+
     def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """Split a new value of a converted parameter into its parts, under the keys of the files."""
         from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
@@ -167,6 +172,11 @@ class DenseFiles:
         if key in self.packed:
             return self.packed[key]()[rows]
         return self._files.read(key, rows)
+
+    def four_bit(self, key: str) -> tuple[Tensor, dict[str, Tensor]]:
+        """A 4-bit tensor as it is stored, and the parts of its `QuantState`."""
+        parts = [other for other in self._files.layout if other.startswith(f"{key}.")]
+        return self._files.read(key), {part: self._files.read(part) for part in parts}
 
     def _register_if_packed(self, key: str) -> None:
         """Register the packed tensor that this key marks, if any. Each format has one such key for each tensor."""

@@ -120,7 +120,7 @@ def _identity(
 ) -> dict[str, Any]:
     """All that decides what a run learns.
 
-    Device, dtype, attention, micro-batch size, checkpointing, offload and `fast` change the result only by rounding.
+    Device, dtype, attention, micro-batch size, checkpointing, offload, sharding and `fast` change only the rounding.
     """
     early_stopping = None
     if plan.early_stopping and eval_rows:

@@ -46,6 +46,8 @@ class Parallel:
         self.world_size = distributed.get_world_size() if is_distributed else 1
         self.device: torch.device | None = None
         """Where `add_up` sums. If it is None, that is where the first tensor is."""
+        self.serve_others: Callable[[], None] = lambda: None
+        """Called before each exchange. With sharded layers, the ranks that still compute need this one's shares."""
 
     @property
     def is_main(self) -> bool:
@@ -69,8 +71,9 @@ class Parallel:
         """Sum fp32 tensors over the ranks, in place and in one all-reduce."""
         if self.world_size == 1:
             return
+        self.serve_others()
         flat = torch.cat([tensor.flatten() for tensor in tensors]).to(self.device)
-        with _noticing_lost_peers():
+        with noticing_lost_peers():
             self._run_collective(distributed.all_reduce, flat)
         sums = flat.split([tensor.numel() for tensor in tensors])
         for tensor, total in zip(tensors, sums, strict=True):
@@ -80,8 +83,9 @@ class Parallel:
         """Return rank 0's `value`, and overwrite the `tensors` with rank 0's."""
         if self.world_size == 1:
             return value
+        self.serve_others()
         box = [value]
-        with _noticing_lost_peers():
+        with noticing_lost_peers():
             distributed.broadcast_object_list(box)
             for tensor in tensors:
                 self._run_collective(distributed.broadcast, tensor.detach(), 0)
@@ -91,9 +95,16 @@ class Parallel:
         """Every rank's value, in the order of the ranks."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            with _noticing_lost_peers():
+            self.serve_others()
+            with noticing_lost_peers():
                 distributed.all_gather_object(values, value)
         return values
+
+    def highest(self, number: int) -> int:
+        """The highest of all ranks' numbers. It is exchanged between the hosts, so no card waits for it."""
+        box = torch.tensor([number])
+        self._run_collective(distributed.all_reduce, box, distributed.ReduceOp.MAX)
+        return int(box)
 
     def map(
         self, work: Callable[[list[int], Listener], list[T]], indices: Sequence[int], lengths: np.ndarray
@@ -126,17 +137,20 @@ class Parallel:
             self._progress(event)
         self._stop.check()
 
-    def _run_collective(self, operation: Callable[..., Any], tensor: Tensor, *arguments: int) -> None:
+    def _run_collective(self, operation: Callable[..., Any], tensor: Tensor, *arguments: object) -> None:
         """Run an operation of torch.distributed so that a signal or a dead peer ends the wait.
 
         NCCL may never notice a dead peer, and the next read from the GPU would then block, deaf to signals.
         So the ranks first meet over gloo, which sees a closed connection at once, and each wait is a loop in Python.
         """
-        deadline = math.inf
         if not tensor.is_cpu and "gloo" in distributed.get_backend():
             self._run_collective(distributed.all_reduce, torch.zeros(1))
-            deadline = time.monotonic() + TRANSFER_SECONDS
-        work = operation(tensor, *arguments, async_op=True)
+        self.wait_for(operation(tensor, *arguments, async_op=True), tensor)
+
+    def wait_for(self, work: distributed.Work, tensor: Tensor) -> None:
+        """Wait for a collective on `tensor`. If that is on a card, the ranks must just have met over gloo."""
+        have_met = not tensor.is_cpu and "gloo" in distributed.get_backend()
+        deadline = time.monotonic() + TRANSFER_SECONDS if have_met else math.inf
         while not work.is_completed():
             if self._stop.signalled:
                 deadline = min(deadline, time.monotonic() + SIGNALLED_SECONDS)
@@ -159,7 +173,7 @@ def mean_loss(stepper: Stepper, examples: Examples, indices: list[int], parallel
 
 
 @contextlib.contextmanager
-def _noticing_lost_peers() -> Iterator[None]:
+def noticing_lost_peers() -> Iterator[None]:
     """Turn gloo's error for a closed connection into PeerLost."""
     try:
         yield

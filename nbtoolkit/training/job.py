@@ -79,6 +79,8 @@ class Job:
         with contextlib.ExitStack() as held:
             held.enter_context(model.reserved("training"))
             self._prepare(data, eval_data, resume)
+            if model.shards:
+                model.shards.join(self._parallel)
             opened = self._open_folder(data, resume, held) if self._parallel.is_main else None
             opened = self._parallel.broadcast(opened)
             assert opened is not None
@@ -128,6 +130,10 @@ class Job:
         else:
             self._prompting = current
             tokens.end_on_a_known_token(model, progress)
+        # One rank may have to quantize after all, or be the only one to see the folder of a run that began quantized.
+        quantizations = set(self._parallel.gather(plan.quantization)) - {"none"}
+        if quantizations and plan.quantization == "none":
+            plan = replanning.replan_for_data(model, data, progress, quantization=min(quantizations))
 
         kinds = self._prompting.trained.kinds
         self._examples = model.examples(self._prompting.data, progress, kinds)

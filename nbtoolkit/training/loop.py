@@ -265,7 +265,11 @@ class TrainingLoop:
         ways = ["free memory on the device"]
         if not may_checkpoint:
             ways.append(setting("gradient_checkpointing='auto'", verb="set"))
-        if self.plan.device != "cpu" and not self.plan.offload:
+        if self.plan.sharding:
+            ways.append("launch more processes")
+        elif self.parallel.world_size > 1 and not self.plan.offload:
+            ways.append(setting("sharding=True", verb="set"))
+        elif self.plan.device != "cpu" and not self.plan.offload:
             ways.append(setting("offload=True", verb="set"))
         return ToolkitError(
             f"Out of memory in step {self.steps_done + 1}, with one {unit} of {longest:,} tokens at a time and nothing "

@@ -43,12 +43,12 @@ class BesideAnother:
         return [value, self._answers.pop(0)]
 
 
-def test_ranks_on_unlike_cards_share_one_dtype_and_quantization(tiny_model):
+def test_ranks_on_unlike_cards_share_one_sharding_dtype_and_quantization(tiny_model):
     spec = JobSpec(nbt.Recipe(tiny_model()), nbt.load_data(tiny.colour_rows(), progress=None), None, 2, True, False)
     machine = named_machine("openshift-a100")
-    alike = agreed_plan(spec, machine, "cuda:0", 1, BesideAnother("cuda", "bf16", "none"), ignore)
-    assert (alike.dtype, alike.recipe.quantization) == ("bf16", "none")
-    unlike = agreed_plan(spec, machine, "cuda:0", 1, BesideAnother("cuda", "fp16", "nf4"), ignore)
-    assert (unlike.dtype, unlike.recipe.quantization) == ("fp16", "nf4")
+    alike = agreed_plan(spec, machine, "cuda:0", 1, BesideAnother("cuda", False, "bf16", "none"), ignore)
+    assert (alike.dtype, alike.quantization, alike.recipe.sharding) == ("bf16", "none", False)
+    unlike = agreed_plan(spec, machine, "cuda:0", 1, BesideAnother("cuda", True, "fp16", "nf4"), ignore)
+    assert (unlike.dtype, unlike.recipe.quantization, unlike.sharding) == ("fp16", "nf4", True)
     with pytest.raises(nbt.ToolkitError, match="would train on cpu and cuda"):
         agreed_plan(spec, machine, "cuda:0", 1, BesideAnother("cpu"), ignore)

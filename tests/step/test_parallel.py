@@ -17,8 +17,7 @@ from tests.training import children
 
 
 def beside_a_silent_peer(rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    children.join_group(rank, 2)
     stop, total, parallel.SIGNALLED_SECONDS = Stop(), torch.ones(1), 0.2
     group = parallel.Parallel(stop)
     group.add_up([total])

@@ -4,10 +4,12 @@ import multiprocessing
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
 import psutil
+from torch import distributed
 
 import nbtoolkit as nbt
 from nbtoolkit.events import TrainingStarted
@@ -31,14 +33,33 @@ def start(task, *args, **options):
 
 def run(task, *args, **options):
     """The exit code, and the result if there was one."""
-    child, results = start(task, *args, **options)
-    try:
-        assert results.poll(180), "the child hangs"
-        result = results.recv()
-    except EOFError:
-        result = None
+    child, pipe = start(task, *args, **options)
+    result = _result(pipe)
     child.join(60)
     return child.exitcode, result
+
+
+def results(started):
+    """What each of these children returns, or None if it fails or dies. None of them is left running."""
+    try:
+        return [_result(pipe) for _, pipe in started]
+    finally:
+        for child, _ in started:
+            child.kill()
+
+
+def _result(pipe):
+    assert pipe.poll(180), "the child hangs"
+    try:
+        return pipe.recv()
+    except EOFError:
+        return None
+
+
+def join_group(rank, count):
+    """Make this child one of `count` ranks."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=count)
 
 
 def _main(sender, directory, task, args, options):
