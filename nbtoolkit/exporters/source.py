@@ -44,6 +44,7 @@ from nbtoolkit.planning.starting import (
 )
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import family_in
+from nbtoolkit.pretrained.gguf_support import why_no_gguf
 from nbtoolkit.pretrained.modules import TORCH_DTYPES
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.runs import reopening, saved_adapter
@@ -105,6 +106,11 @@ class ExportSource:
         text_config = config.get_text_config()
         text_config.vocab_size = vocabulary_size(text_config.vocab_size, self.tokenizer, self.recipe.new_tokens)
         return config
+
+    @property
+    def why_no_gguf(self) -> str | None:
+        """What keeps nbtoolkit from writing the model as GGUF, if anything does."""
+        return why_no_gguf(self.config, self.tokenizer, trust_remote_code=self.recipe.trust_remote_code)
 
     @property
     def merged_dtype(self) -> str:

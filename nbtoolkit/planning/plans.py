@@ -98,6 +98,8 @@ class Plan:
     report: Report | None
     """What tokenising the data found; None without data."""
     blueprint: Blueprint
+    export_note: str = ""
+    """A line that says why the model cannot be exported as GGUF. It is empty if nothing speaks against that."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in FIELDS:
@@ -170,14 +172,15 @@ class Plan:
         outcome = {name: getattr(self, name) for name in ("devices", "steps", "fits", "verdict", "warnings", "reasons")}
         outcome |= {"processes": self.processes, "nodes": self.ranks.nodes}
         time = {"seconds": self.seconds, "seconds_range": self.seconds_range, "time": self._time_in_words()}
-        return dataclasses.asdict(self.settings) | outcome | time | {"memory": memory}
+        return dataclasses.asdict(self.settings) | outcome | time | {"memory": memory, "export_note": self.export_note}
 
     def summary_html(self) -> markup.Html:
         """The verdict, the warnings, a bar of the memory, and the time."""
         notices = [markup.notice("ok" if self.fits else "error", self.verdict)]
         notices += [markup.notice("warning", warning) for warning in self.warnings]
         time = markup.tag("div", self._time_in_words() if self.fits else "", style="margin:4px 0")
-        return markup.tag("div", *notices, _memory_bar(self.memory), time, markup.muted(self._figures()))
+        remarks = [markup.muted(line) for line in self._remarks()]
+        return markup.tag("div", *notices, _memory_bar(self.memory), time, *remarks)
 
     def reasons_html(self) -> markup.Html:
         """A table of the settings, with the reason for each."""
@@ -190,7 +193,7 @@ class Plan:
         parts = ", ".join(f"{name.lower()} {format_bytes(size)}" for name, size in self.memory.parts().items())
         table = markup.text_table(self._reason_rows(), _HEADER)
         time = [self._time_in_words()] if self.fits else []
-        lines = [self._title(), self.verdict, f"Memory: {parts}.", *time, self._figures(), "", table]
+        lines = [self._title(), self.verdict, f"Memory: {parts}.", *time, *self._remarks(), "", table]
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(lines)
 
@@ -208,6 +211,9 @@ class Plan:
             shown = ", ".join(value) if isinstance(value, tuple) else str(value)
             rows.append((name, shown, self.reasons[name]))
         return rows
+
+    def _remarks(self) -> list[str]:
+        return [line for line in (self._figures(), self.export_note) if line]
 
     def _figures(self) -> str:
         """One line with the model's size, the memory besides training's, and the length of the run."""

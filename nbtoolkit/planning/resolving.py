@@ -31,6 +31,7 @@ from nbtoolkit.planning.plans import Plan
 from nbtoolkit.planning.prompting import Prompting, prompting
 from nbtoolkit.planning.ranks import ALONE, Ranks
 from nbtoolkit.pretrained import hub
+from nbtoolkit.pretrained.gguf_support import why_no_gguf
 from nbtoolkit.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -88,7 +89,8 @@ def make_plan(
     plan = planner.plan(recipe.replace(replay=replay.share), data, warnings)
     if asked.replay:
         reasons["replay"] = replaying.explained(replay, plan.settings, examples, plan.blueprint.work)
-    return dataclasses.replace(plan, recipe=asked, reasons=plan.reasons | reasons)
+    note = _export_note(recipe, config, tokenizer)
+    return dataclasses.replace(plan, recipe=asked, reasons=plan.reasons | reasons, export_note=note)
 
 
 def preview_training(
@@ -138,6 +140,14 @@ def _check_max_length(recipe: Recipe, config: PretrainedConfig) -> None:
             setting("max_length")
             + f" is {recipe.max_length}, but {recipe.model} takes at most {context} tokens. Lower it."
         )
+
+
+def _export_note(recipe: Recipe, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    """The plan's line about a model that has no GGUF. It is no warning, because many users want none."""
+    cause = why_no_gguf(config, tokenizer, trust_remote_code=recipe.trust_remote_code)
+    if not cause:
+        return ""
+    return f"Export: as an adapter or a merged model, but not as GGUF, for which nbtoolkit does not know {cause}."
 
 
 def _starting_adapter(recipe: Recipe) -> PeftAdapter | None:

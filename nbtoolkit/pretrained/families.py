@@ -47,7 +47,7 @@ class Family:
     no_offload: str | None = None
     """Why its layers cannot be offloaded, in the same form."""
     gguf: str | None = None
-    """llama.cpp's name for the architecture."""
+    """llama.cpp's name for the architecture. `gguf_support.py` says which of the family's models can be written."""
     gguf_interleaves: bool = False
     """llama.cpp rotates neighbouring pairs of a head, where transformers rotates its two halves."""
     ollama_renderer: str | None = None
@@ -86,9 +86,16 @@ _RECORDS = {
     "qwen3_5 qwen3_5_text": replace(_QWEN3_5, gguf="qwen35"),
     "qwen3_5_moe qwen3_5_moe_text": replace(_QWEN3_5, gguf="qwen35moe"),
     "qwen3_next": replace(_HYBRID, norm="1 + weight"),
-    "llama4 llama4_text lfm2": _HYBRID,
+    "llama4 llama4_text": _HYBRID,
+    "lfm2": replace(_HYBRID, gguf="lfm2"),
     "granite": replace(_LIKE_LLAMA, logit_divisor="logits_scaling", gguf="granite", gguf_interleaves=True),
-    "granitemoehybrid": replace(_HYBRID, logit_divisor="logits_scaling", packs_if_all_attention=True),
+    "granitemoehybrid": replace(
+        _HYBRID,
+        logit_divisor="logits_scaling",
+        packs_if_all_attention=True,
+        gguf="granitehybrid",
+        gguf_interleaves=True,
+    ),
     "gemma2": replace(_LIKE_GEMMA, logit_cap=_CAP_FIELD),
     "gemma3": replace(_LIKE_GEMMA, overflows_fp16=True, gguf="gemma3"),  # Its multimodal class applies no cap.
     "gemma3_text": replace(_LIKE_GEMMA, logit_cap=_CAP_FIELD, overflows_fp16=True, gguf="gemma3"),

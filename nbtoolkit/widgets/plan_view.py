@@ -130,7 +130,10 @@ def _verdict_html(plan: Plan) -> markup.Html:
         sizes.append(f"{format_bytes(plan.memory.download_bytes)} must be downloaded")
     if plan.steps:
         sizes.append(f"training takes {plan.steps:,} steps")
-    return markup.tag("div", *lines, markup.notice("info", "; ".join(sizes) + "."))
+    lines.append(markup.notice("info", "; ".join(sizes) + "."))
+    if plan.export_note:
+        lines.append(markup.notice("info", plan.export_note))
+    return markup.tag("div", *lines)
 
 
 def _reasons_html(plan: Plan) -> markup.Html:

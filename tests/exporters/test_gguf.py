@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -8,10 +9,11 @@ import torch
 
 import nbtoolkit as nbt
 from nbtoolkit.exporters import checks
-from nbtoolkit.exporters.gguf import architecture, llama_cpp, vocabulary
+from nbtoolkit.exporters.gguf import architecture, llama_cpp
 from nbtoolkit.exporters.source import ExportSource
-from nbtoolkit.pretrained import checkpoint, hub
+from nbtoolkit.pretrained import checkpoint, gguf_tokenizers, hub
 from nbtoolkit.pretrained.families import FAMILIES
+from nbtoolkit.pretrained.gguf_support import why_no_gguf
 from tests import pipeline, tiny
 from tests.data import templates
 from tests.exporters.common import gemma, leftovers, model_with, needs_llama_cpp, sentencepiece, split_by, warnings_in
@@ -26,11 +28,19 @@ SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings"
 LLAMA3 = {**SCALED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
 LONG |= {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [4.0] * 4}
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 GEMMA3 = {"full_attention": {"rope_type": "linear", "rope_theta": 1e3, "factor": 8.0}}
 GEMMA3 |= {"sliding_attention": {"rope_type": "default", "rope_theta": 100.0}}
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 GEMMA4_MOE |= {"num_kv_shared_layers": 0}
+GRANITE4 = {"embedding_multiplier": 2, "attention_multiplier": 0.4, "residual_multiplier": 0.7}
+GRANITE4 |= {"shared_intermediate_size": 96, "position_embedding_type": "nope", "tie_word_embeddings": True}
+DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+ROPE = {"position_embedding_type": "rope", "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+ATTENDING = {"layer_types": ["attention"] * 2}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 4, "norm_eps": 0.01}
+LFM2 |= {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.5, "block_multiple_of": 48}
 MODELS = {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama 3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
@@ -40,6 +50,12 @@ MODELS = {
     "qwen2 with yarn": ("qwen2", {"rope_parameters": {**SCALED, "rope_type": "yarn", "factor": 16.0}}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "granite": ("granite", {"embedding_multiplier": 2.0}),
+    "granite 4": ("granitemoehybrid", GRANITE4 | ATTENDING | DENSE | ROPE),
+    "granite 4 with experts and no rope": ("granitemoehybrid", GRANITE4 | ATTENDING),
+    "granite 4 h-micro": ("granitemoehybrid", GRANITE4 | DENSE),
+    "granite 4 h-tiny": ("granitemoehybrid", GRANITE4),
+    "granite 4 hybrid with rope and groups": ("granitemoehybrid", ROPE | {"mamba_n_groups": 2, "mamba_d_conv": 3}),
+    "lfm2": ("lfm2", LFM2),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]}),
     "ministral 3": ("mistral3", {}),
     "phi-3 with longrope": (
@@ -55,6 +71,7 @@ MODELS = {
     "qwen3.5": ("qwen3_5", {}),
     "qwen3.5 with experts": ("qwen3_5_moe", {}),
 }
+ALWAYS = ("llama 3", "qwen3.5", "gemma 4", "granite 4", "granite 4 h-tiny", "lfm2")
 
 
 def with_uneven_vectors(folder):
@@ -72,7 +89,7 @@ def with_uneven_vectors(folder):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("name", sampled(MODELS, one_in=3, always=("llama 3", "qwen3.5", "gemma 4")))
+@pytest.mark.parametrize("name", sampled(MODELS, one_in=3, always=ALWAYS))
 def test_llama_cpp_answers_as_the_trained_model(tmp_path, name, monkeypatch):
     monkeypatch.setattr(checkpoint, "_BLOCK_ELEMENTS", 1000)
     family, config = MODELS[name]
@@ -95,7 +112,7 @@ def test_llama_cpp_answers_as_the_trained_model(tmp_path, name, monkeypatch):
 
 
 TOKENIZERS = {
-    name: lambda key=key: split_by(key[0], ignore_merges=key[1]) for key, name in vocabulary.PRE_TOKENIZERS.items()
+    name: lambda key=key: split_by(key[0], ignore_merges=key[1]) for key, name in gguf_tokenizers.PRE_TOKENIZERS.items()
 } | {
     "sentencepiece": sentencepiece,
     "legacy sentencepiece": lambda: sentencepiece(legacy=True),
@@ -119,9 +136,9 @@ def test_llama_cpp_tokenises_as_training_did(tmp_path, name):
 
 @needs_llama_cpp
 def test_the_check_notices_a_wrong_split_and_unpermuted_heads(tmp_path, monkeypatch):
-    key = next(key for key, name in vocabulary.PRE_TOKENIZERS.items() if name == "qwen2")
+    key = next(key for key, name in gguf_tokenizers.PRE_TOKENIZERS.items() if name == "qwen2")
     model, events = pipeline.with_random_adapter(model_with(split_by(key[0]), tmp_path / "base")), Events()
-    monkeypatch.setitem(vocabulary.PRE_TOKENIZERS, key, "gpt-2")
+    monkeypatch.setitem(gguf_tokenizers.PRE_TOKENIZERS, key, "gpt-2")
     monkeypatch.setattr(architecture.Architecture, "interleaved", lambda self, tensor: tensor)
     nbt.export(model, "out.gguf", progress=events)
     assert "2 of 4 conversations" in warnings_in(events)
@@ -158,24 +175,60 @@ def test_q8_0_holds_the_merged_weights_and_spares_rows_that_it_cannot_divide(tin
 
 
 @pytest.mark.parametrize(
-    ("build", "named"),
+    ("build", "named", "converter_may_know"),
     [
-        (lambda folder: tiny.build_model(folder, "gemma2"), "architecture .gemma2"),
-        (lambda folder: tiny.build_model(folder, hidden_act="gelu"), "activation"),
-        (lambda folder: tiny.build_model(folder, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rope"),
-        (lambda folder: tiny.build_model(folder, "smollm3"), "not every fourth"),
-        (lambda folder: model_with(split_by([r"\w+"]), folder), "splits text"),
-        (lambda folder: model_with(templates.sentencepiece_like(tiny.CHATML, "first"), folder), "splits text"),
+        (lambda folder: tiny.build_model(folder, "gemma2"), "architecture .gemma2", True),
+        (lambda folder: tiny.build_model(folder, hidden_act="gelu"), "activation", False),
+        (lambda folder: tiny.build_model(folder, rope_parameters=DYNAMIC), "rope", False),
+        (lambda folder: tiny.build_model(folder, "smollm3"), "not every fourth", False),
+        (lambda folder: tiny.build_model(folder, "granitemoehybrid", mamba_proj_bias=True), "mamba_proj_bias", False),
+        (lambda folder: tiny.build_model(folder, "lfm2", conv_bias=True), "convolutions have biases", False),
+        (lambda folder: tiny.build_model(folder, "lfm2", layer_types=None), "without convolutions", False),
+        (lambda folder: model_with(split_by([r"\w+"]), folder), "splits text", True),
+        (lambda folder: model_with(templates.sentencepiece_like(tiny.CHATML, "first"), folder), "splits text", True),
     ],
 )
-def test_what_is_not_known_is_refused_with_a_merged_folder_and_the_command(tmp_path, build, named):
+def test_what_is_not_known_is_foretold_and_refused_with_a_merged_folder(tmp_path, build, named, converter_may_know):
     model = pipeline.with_random_adapter(build(tmp_path / "base"))
+    assert re.search(f"not as GGUF.*{named}", model.plan.export_note)
     with pytest.raises(nbt.ToolkitError, match=named) as refusal:
         nbt.export(model, "my model.gguf", check=False, progress=None)
-    assert f"convert_hf_to_gguf.py '{tmp_path}/my model-merged' --outfile" in str(refusal.value)
+    command = f"convert_hf_to_gguf.py '{tmp_path}/my model-merged' --outfile"
+    assert (command in str(refusal.value)) == converter_may_know
+    assert "ollama create" not in str(refusal.value)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["base", "my model-merged"]
     assert (tmp_path / "my model-merged/model.safetensors").exists()
     assert "TEMPLATE" in (tmp_path / "my model-merged/Modelfile").read_text()
+    assert "tuned.gguf" not in (tmp_path / "my model-merged/README.md").read_text()
+
+
+@pytest.mark.parametrize(("new_tokens", "is_offered"), [((), True), (("<new>",), False)])
+def test_ollamas_import_is_offered_for_a_gemma_2_with_its_own_vocabulary(tmp_path, new_tokens, is_offered):
+    base = model_with(gemma(), tmp_path / "base", "gemma2")
+    Path(base, "tokenizer.model").touch()
+    with pytest.raises(nbt.ToolkitError) as refusal:
+        nbt.export(pipeline.with_random_adapter(base, new_tokens=new_tokens), "out.gguf", check=False, progress=None)
+    assert (f"ollama create out -f {tmp_path}/out-merged/Modelfile" in str(refusal.value)) == is_offered
+
+
+def test_every_form_of_the_plan_says_that_there_is_no_gguf_without_a_warning(tiny_model):
+    from nbtoolkit.widgets.gauge import MemoryGauge
+    from nbtoolkit.widgets.plan_view import PlanView
+
+    for family, has_gguf in (("gpt2", False), ("granitemoehybrid", True)):
+        view = PlanView(MemoryGauge())
+        view.update(nbt.Recipe(tiny_model(family), device="cpu"), None, None)
+        plan = view.plan
+        for form in (repr(plan), plan._repr_html_(), plan.to_dict()["export_note"], view.verdict.value):
+            assert ("GGUF" not in form) == has_gguf
+        assert "GGUF" not in " ".join(plan.warnings)
+        view.close()
+
+
+def test_code_beside_a_known_model_counts_only_if_it_is_run(tmp_path):
+    config = hub.load_config(tiny.build_model(tmp_path, "phi3", auto_map={"AutoModelForCausalLM": "own.Phi3"}))
+    assert why_no_gguf(config, None, trust_remote_code=False) is None
+    assert "its own code" in why_no_gguf(config, None, trust_remote_code=True)
 
 
 def test_a_folder_that_was_not_written_is_not_pointed_at(tiny_model):

@@ -17,7 +17,8 @@ from nbtoolkit.events import Listener
 from nbtoolkit.exporters.destination import require_space
 from nbtoolkit.exporters.folders import raw_bytes
 from nbtoolkit.exporters.gguf import llama_cpp
-from nbtoolkit.exporters.gguf.architecture import architecture_of
+from nbtoolkit.exporters.gguf.architecture import Unsupported
+from nbtoolkit.exporters.gguf.variants import architecture_of
 from nbtoolkit.exporters.gguf.vocabulary import Vocabulary
 from nbtoolkit.exporters.merging import Merger
 from nbtoolkit.exporters.source import ExportSource
@@ -32,6 +33,8 @@ DIRECT_TYPES = ("f16", "bf16", "q8_0", "f32")
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # Q8_0 quantizes a row in blocks of so many values.
 _Q8_BLOCK = 32
+# Beside vectors, llama.cpp wants these in F32: convolutions, experts' routers, and the vectors that Mamba-2 reshapes.
+_ALWAYS_F32 = {"ssm_conv1d", "conv", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_a", "ssm_d", "ssm_norm"}
 
 
 def require_tools(precision: str) -> None:
@@ -49,6 +52,8 @@ class GgufFile:
     """A merged model that is ready to be written as GGUF. Making one raises `Unsupported` if it cannot be."""
 
     def __init__(self, source: ExportSource, base: str, progress: Listener) -> None:
+        if source.why_no_gguf:
+            raise Unsupported(source.why_no_gguf)
         self.architecture = architecture_of(source.merged_config)
         self.vocabulary = Vocabulary(source)
         self._merger = Merger(source, base, progress)
@@ -119,10 +124,10 @@ def _text_model_names(merger: Merger) -> dict[str, str]:
 
 
 def _stored_type(name: str, tensor: Tensor, precision: str) -> GGMLQuantizationType:
-    """The type that a tensor is stored in. llama.cpp wants vectors, convolutions and experts' routers in F32."""
+    """The type that a tensor is stored in."""
     from gguf import GGMLQuantizationType
 
-    if tensor.ndim < 2 or "ssm_conv1d" in name or "ffn_gate_inp" in name:
+    if tensor.ndim < 2 or _ALWAYS_F32.intersection(name.split(".")):
         return GGMLQuantizationType.F32
     if precision == "q8_0" and tensor.shape[-1] % _Q8_BLOCK:
         return GGMLQuantizationType.F16

@@ -1,79 +1,22 @@
 """A tokenizer in llama.cpp's terms. It is read from the tokenizer that training used, and never guessed.
 
-Two kinds can be written: byte-level BPE that splits text in a way that llama.cpp knows, and SentencePiece's BPE.
+`pretrained/gguf_tokenizers.py` decides which tokenizers can be written.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.exporters.jinja_template import template_as_trained
 from nbtoolkit.exporters.source import ExportSource
 from nbtoolkit.pretrained.families import family_in
+from nbtoolkit.pretrained.gguf_tokenizers import SPACE, TokenizerJson, byte_level_pre_tokenizer
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter
     from transformers import AddedToken
-
-TokenizerJson = dict[str, Any]
-"""The content of a tokenizer.json, or an object in it."""
-
-# The patterns that split text into words before BPE, letter for letter as the tokenizers have them.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"
-_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LOWER_WORD = f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+"
-_UPPER_WORD = f"{_BEFORE_WORD}{_UPPER}+{_LOWER}*"
-_QWEN2 = "|".join([_CONTRACTION, _BEFORE_WORD + r"\p{L}+", r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _WHITESPACE])
-_LLAMA3 = "|".join([_CONTRACTION, _BEFORE_WORD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _WHITESPACE])
-_QWEN35 = "|".join(
-    [_CONTRACTION, _BEFORE_WORD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _WHITESPACE]
-)
-_TEKKEN = "|".join([_LOWER_WORD, _UPPER_WORD, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _WHITESPACE])
-_GPT4O = "|".join(
-    [
-        f"{_LOWER_WORD}{_CONTRACTION}?",
-        f"{_UPPER_WORD}{_CONTRACTION}?",
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        _WHITESPACE,
-    ]
-)
-
-PRE_TOKENIZERS = {
-    ((_GPT2,), False): "gpt-2",
-    ((r"\p{N}", _GPT2), False): "smollm",
-    ((_QWEN2,), False): "qwen2",
-    ((_QWEN35,), False): "qwen35",
-    ((_GPT4O,), False): "gpt-4o",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "dbrx",
-    ((_TEKKEN,), True): "tekken",
-}
-"""The names under which llama.cpp has each way of splitting text built in.
-
-The key is the patterns, and whether a word that is in the vocabulary is taken whole, without the merges.
-"""
-
-# What SentencePiece writes for a space.
-_SPACE = "▁"
-# The normalizers and pre-tokenizers that do what llama.cpp does with a SentencePiece vocabulary.
-_SENTENCEPIECE_STEPS: list[TokenizerJson] = [
-    {"type": "Prepend", "prepend": _SPACE},
-    {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
-    {"type": "Split", "pattern": {"String": " "}},  # Gemma's, after its spaces have been replaced.
-    {"type": "Metaspace", "replacement": _SPACE, "split": False},
-]
-
-
-class Unsupported(ToolkitError):
-    """The model has something that cannot be written as GGUF with certainty. The message names it."""
 
 
 def start_token_text(source: ExportSource) -> str:
@@ -86,25 +29,20 @@ def start_token_text(source: ExportSource) -> str:
 
 
 class Vocabulary:
-    """The tokenizer's part of a GGUF header. Making one raises `Unsupported` if llama.cpp would tokenize otherwise."""
+    """The tokenizer's part of a GGUF header."""
 
     def __init__(self, source: ExportSource) -> None:
         tokenizer = source.tokenizer
         self._source = source
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        spec = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
-        self._bpe: TokenizerJson = spec["model"]
-        marks_subwords = self._bpe.get("continuing_subword_prefix") or self._bpe.get("end_of_word_suffix")
-        if self._bpe["type"] != "BPE" or marks_subwords:
-            raise Unsupported(f"its kind of tokenizer ({self._bpe['type']})")
+        backend = tokenizer.backend_tokenizer
+        self._bpe: TokenizerJson = json.loads(backend.to_str())["model"]
 
         # llama.cpp's names for the kind of vocabulary, and for the way it splits text.
         self._is_sentencepiece = bool(self._bpe.get("byte_fallback"))
         if not self._is_sentencepiece:
             self._model = "gpt2"
-            self._pre_tokenizer = _byte_level_pre_tokenizer(spec)
+            self._pre_tokenizer = str(byte_level_pre_tokenizer(backend))
         else:
-            _require_plain_sentencepiece(spec)
             # Ollama reads Gemma 4's vocabulary by its merges, and not as SentencePiece.
             is_gemma4 = family_in(source.config).gguf == "gemma4"
             self._model = "gemma4" if is_gemma4 else "llama"
@@ -127,8 +65,8 @@ class Vocabulary:
         messages = source.conversation("Q", "A", "Q")
         text = source.prompts.text(messages)
         ids = source.chat.encode_prompt(messages)
-        spaces_in_tokens = sum(self._tokens[token].count(_SPACE) for token in ids)
-        added_spaces = spaces_in_tokens - text.count(" ") - text.count(_SPACE)
+        spaces_in_tokens = sum(self._tokens[token].count(SPACE) for token in ids)
+        added_spaces = spaces_in_tokens - text.count(" ") - text.count(SPACE)
         begins_with_text = ids[0] not in source.tokenizer.added_tokens_decoder
         if added_spaces == 1 and begins_with_text:
             self.leading_space = " "
@@ -211,49 +149,3 @@ class Vocabulary:
         if added_token.special or token_id in self._source.stop_ids:
             return TokenType.CONTROL
         return TokenType.USER_DEFINED
-
-
-def _byte_level_pre_tokenizer(spec: TokenizerJson) -> str:
-    """llama.cpp's name for the way in which a byte-level tokenizer splits text."""
-    steps = _steps(spec["pre_tokenizer"], "pretokenizers")
-    patterns = tuple(pattern for pattern in map(_split_pattern, steps) if pattern)
-    name = PRE_TOKENIZERS.get((patterns, bool(spec["model"].get("ignore_merges"))))
-    keeps_text = all(step["type"] == "NFC" for step in _steps(spec["normalizer"], "normalizers"))
-    if not (name and keeps_text and steps[-1]["type"] == "ByteLevel"):
-        raise Unsupported("the way its tokenizer splits text")
-    return name
-
-
-def _require_plain_sentencepiece(spec: TokenizerJson) -> None:
-    """Raise unless the tokenizer has a token for every byte, and changes nothing in a text but its spaces."""
-
-    def is_known(step: TokenizerJson) -> bool:
-        return any(known.items() <= step.items() for known in _SENTENCEPIECE_STEPS)
-
-    steps = _steps(spec["normalizer"], "normalizers") + _steps(spec["pre_tokenizer"], "pretokenizers")
-    has_all_bytes = all(f"<0x{byte:02X}>" in spec["model"]["vocab"] for byte in range(256))
-    if not (steps and has_all_bytes and all(map(is_known, steps))):
-        raise Unsupported("the way its SentencePiece tokenizer treats text")
-
-
-def _steps(component: TokenizerJson | None, sequence_key: str) -> list[TokenizerJson]:
-    """The steps of a normalizer or a pre-tokenizer as a flat list. A Sequence holds its own under `sequence_key`."""
-    if not component:
-        return []
-    if component["type"] != "Sequence":
-        return [component]
-    steps = []
-    for inner in component[sequence_key]:
-        steps += _steps(inner, sequence_key)
-    return steps
-
-
-def _split_pattern(step: TokenizerJson) -> str:
-    """The pattern whose matches a step sets apart. It is "" if the step splits nothing, and "?" if it does more."""
-    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-        return _GPT2 if step.get("use_regex", True) else ""
-    if step["type"] == "Digits" and step["individual_digits"]:
-        return r"\p{N}"
-    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
-        return str(step["pattern"].get("Regex", "?"))
-    return "?"

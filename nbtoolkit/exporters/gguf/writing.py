@@ -17,13 +17,17 @@ from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.exporters import checks, folders, serving
 from nbtoolkit.exporters.destination import is_card, require_free
 from nbtoolkit.exporters.gguf import llama_cpp, modelfile
+from nbtoolkit.exporters.gguf.architecture import Unsupported
 from nbtoolkit.exporters.gguf.file import DIRECT_TYPES, GgufFile, require_tools
-from nbtoolkit.exporters.gguf.vocabulary import Unsupported
 from nbtoolkit.exporters.jinja_template import template_as_trained
 from nbtoolkit.exporters.source import ExportSource
+from nbtoolkit.pretrained.gguf_support import lacking_feature
 
 # The disk space for an f16 file and its quantized copy, as a multiple of the f16 file's size.
 _ROOM_FOR_QUANTIZING = 1.45
+# The model types without a GGUF of ours that Ollama 0.24 imports faithfully. Of the others, it refuses most, and takes
+# some that then fail to load or answer otherwise.
+_OLLAMA_IMPORTS = ("gemma", "gemma2")
 
 
 @dataclass(frozen=True)
@@ -121,33 +125,42 @@ class GgufExport:
             remove(f16_file)
 
     def _refuse(self, cause: Unsupported) -> NoReturn:
-        """Raise the error for a model that nbtoolkit cannot write, after leaving a merged model to go on from.
-
-        llama.cpp's converter and Ollama's import know many more models, and both start from a merged folder.
-        """
-        problem = f"Cannot write {self.source.recipe.model} as GGUF, because nbtoolkit does not know {cause}. "
-        with_converter = if_offered(
+        """Raise the error for a model that nbtoolkit cannot write, after leaving a merged model to go on from."""
+        message = f"Cannot write {self.source.recipe.model} as GGUF, because nbtoolkit does not know {cause}. "
+        lacks_feature = bool(lacking_feature(self.source.config))
+        if lacks_feature:
+            message += "llama.cpp's converter and Ollama's import may leave that out, which changes the answers. "
+        message += if_offered(
             "llama_cpp",
-            "Export again with " + setting("llama_cpp=") + " set to a checkout of llama.cpp, which runs its",
-            otherwise="Others are written by llama.cpp's",
+            f"To try llama.cpp's {llama_cpp.CONVERTER} and have its file checked, export again with "
+            + setting("llama_cpp=")
+            + " set to a checkout of llama.cpp. ",
         )
-        message = problem + with_converter + f" {llama_cpp.CONVERTER}. "
         merged = self.path.with_name(f"{self.path.stem}-merged")
         try:
             self._write_merged_instead(merged)
         except ToolkitError as error:
-            message += "The merged model was not written either: " + message_of(error)
-        else:
+            raise ToolkitError(message + "The merged model was not written either: " + message_of(error)) from None
+
+        message += f"The merged model, which transformers runs, is now in {merged}."
+        if not lacks_feature:
             convert_command = shlex.join(["python", llama_cpp.CONVERTER, str(merged), "--outfile", str(self.path)])
-            message += if_offered("llama_cpp", "Or use", otherwise="Use")
-            message += (
-                f" the merged model, which is now in {merged}, with that script or with Ollama's own import:\n"
-                f"{convert_command}\n{self._ollama_command(merged / 'Modelfile')}"
-            )
+            message += f" If llama.cpp knows the model, this converts it:\n{convert_command}"
+        if self._ollama_imports(merged):
+            message += f"\nOllama imports it as it is:\n{self._ollama_command(merged / 'Modelfile')}"
         raise ToolkitError(message) from None
 
+    def _ollama_imports(self, merged: Path) -> bool:
+        """Whether Ollama's own import of the merged folder gives the trained model.
+
+        It gets the vocabulary right only from SentencePiece's own file, which has no new tokens.
+        """
+        source = self.source
+        has_vocabulary = (merged / "tokenizer.model").is_file() and not source.recipe.new_tokens
+        return source.config.model_type in _OLLAMA_IMPORTS and has_vocabulary and not source.recipe.trust_remote_code
+
     def _write_merged_instead(self, folder: Path) -> None:
-        """Write a merged model with a Modelfile in it, which Ollama can import."""
+        """Write a merged model with a Modelfile in it, for Ollama's own import."""
         source = self.source
         require_free(folder, source, is_folder=True, overwrite=self.overwrite)
         with staged(folder) as scratch:
