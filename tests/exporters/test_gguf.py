@@ -111,6 +111,21 @@ def test_llama_cpp_answers_as_the_trained_model(tmp_path, name, monkeypatch):
     torch.testing.assert_close(torch.tensor(list(top.values())), scores[0, list(top)], atol=0.02, rtol=0)
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize("family", ["granitemoehybrid", "lfm2"])
+def test_a_hybrid_with_new_tokens_runs_in_8_bits(tiny_model, family):
+    targets = ["in_proj", "input_linear", "experts"] if family == "granitemoehybrid" else "all-linear"
+    new_tokens = [f"<new {number}>" for number in range(100)]  # More than the embeddings have room for.
+    model = pipeline.with_random_adapter(tiny_model(family), lora_targets=targets, new_tokens=new_tokens)
+    nbt.export(model, "out.gguf", precision="q8_0", check=False, progress=None)
+    prompt = model.tokenizer.encode("What colour is <new 99><new 0>?")
+    with llama_cpp.serving(Path("out.gguf"), 256) as server:
+        answer = server.greedy(prompt, 8)
+    with model.computing():
+        scores = model.module(input_ids=torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+    torch.testing.assert_close(scores[range(len(answer)), answer], scores.amax(-1), atol=0.1, rtol=0)
+
+
 TOKENIZERS = {
     name: lambda key=key: split_by(key[0], ignore_merges=key[1]) for key, name in gguf_tokenizers.PRE_TOKENIZERS.items()
 } | {
@@ -202,15 +217,6 @@ def test_what_is_not_known_is_foretold_and_refused_with_a_merged_folder(tmp_path
     assert "tuned.gguf" not in (tmp_path / "my model-merged/README.md").read_text()
 
 
-@pytest.mark.parametrize(("new_tokens", "is_offered"), [((), True), (("<new>",), False)])
-def test_ollamas_import_is_offered_for_a_gemma_2_with_its_own_vocabulary(tmp_path, new_tokens, is_offered):
-    base = model_with(gemma(), tmp_path / "base", "gemma2")
-    Path(base, "tokenizer.model").touch()
-    with pytest.raises(nbt.ToolkitError) as refusal:
-        nbt.export(pipeline.with_random_adapter(base, new_tokens=new_tokens), "out.gguf", check=False, progress=None)
-    assert (f"ollama create out -f {tmp_path}/out-merged/Modelfile" in str(refusal.value)) == is_offered
-
-
 def test_every_form_of_the_plan_says_that_there_is_no_gguf_without_a_warning(tiny_model):
     from nbtoolkit.widgets.gauge import MemoryGauge
     from nbtoolkit.widgets.plan_view import PlanView
@@ -226,9 +232,9 @@ def test_every_form_of_the_plan_says_that_there_is_no_gguf_without_a_warning(tin
 
 
 def test_code_beside_a_known_model_counts_only_if_it_is_run(tmp_path):
-    config = hub.load_config(tiny.build_model(tmp_path, "phi3", auto_map={"AutoModelForCausalLM": "own.Phi3"}))
-    assert why_no_gguf(config, None, trust_remote_code=False) is None
-    assert "its own code" in why_no_gguf(config, None, trust_remote_code=True)
+    base = tiny.build_model(tmp_path / "base", "phi3", auto_map={"AutoModelForCausalLM": "own.Phi3"})
+    assert nbt.export(pipeline.with_random_adapter(base), "out.gguf", check=False, progress=None).exists()
+    assert "its own code" in why_no_gguf(hub.load_config(base), None, trust_remote_code=True)
 
 
 def test_a_folder_that_was_not_written_is_not_pointed_at(tiny_model):

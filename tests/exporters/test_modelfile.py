@@ -65,7 +65,7 @@ def test_ollama_writes_the_prompts_of_training(tmp_path, ollama, style, system):
         assert reply["_debug_info"]["rendered_template"] == trained.removeprefix("<s>")  # Ollama adds that itself.
 
 
-@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "mistral3", "llama"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "mistral3", "granitemoehybrid", "lfm2", "llama"])
 @pytest.mark.sample(1)
 def test_current_families_answer_in_ollama(tmp_path, ollama, family):
     """The Llama has a rope that the writer does not know, and goes through Ollama's own import."""

@@ -25,9 +25,6 @@ from nbtoolkit.pretrained.gguf_support import lacking_feature
 
 # The disk space for an f16 file and its quantized copy, as a multiple of the f16 file's size.
 _ROOM_FOR_QUANTIZING = 1.45
-# The model types without a GGUF of ours that Ollama 0.24 imports faithfully. Of the others, it refuses most, and takes
-# some that then fail to load or answer otherwise.
-_OLLAMA_IMPORTS = ("gemma", "gemma2")
 
 
 @dataclass(frozen=True)
@@ -125,11 +122,14 @@ class GgufExport:
             remove(f16_file)
 
     def _refuse(self, cause: Unsupported) -> NoReturn:
-        """Raise the error for a model that nbtoolkit cannot write, after leaving a merged model to go on from."""
+        """Raise the error for a model that nbtoolkit cannot write, after leaving a merged model to go on from.
+
+        Ollama's own import of that folder is no remedy: it refuses most models, and silently changes others.
+        """
         message = f"Cannot write {self.source.recipe.model} as GGUF, because nbtoolkit does not know {cause}. "
         lacks_feature = bool(lacking_feature(self.source.config))
         if lacks_feature:
-            message += "llama.cpp's converter and Ollama's import may leave that out, which changes the answers. "
+            message += "Other converters may leave that out, which changes the answers. "
         message += if_offered(
             "llama_cpp",
             f"To try llama.cpp's {llama_cpp.CONVERTER} and have its file checked, export again with "
@@ -146,21 +146,10 @@ class GgufExport:
         if not lacks_feature:
             convert_command = shlex.join(["python", llama_cpp.CONVERTER, str(merged), "--outfile", str(self.path)])
             message += f" If llama.cpp knows the model, this converts it:\n{convert_command}"
-        if self._ollama_imports(merged):
-            message += f"\nOllama imports it as it is:\n{self._ollama_command(merged / 'Modelfile')}"
         raise ToolkitError(message) from None
 
-    def _ollama_imports(self, merged: Path) -> bool:
-        """Whether Ollama's own import of the merged folder gives the trained model.
-
-        It gets the vocabulary right only from SentencePiece's own file, which has no new tokens.
-        """
-        source = self.source
-        has_vocabulary = (merged / "tokenizer.model").is_file() and not source.recipe.new_tokens
-        return source.config.model_type in _OLLAMA_IMPORTS and has_vocabulary and not source.recipe.trust_remote_code
-
     def _write_merged_instead(self, folder: Path) -> None:
-        """Write a merged model with a Modelfile in it, for Ollama's own import."""
+        """Write a merged model, with a Modelfile in it that has the prompts of training."""
         source = self.source
         require_free(folder, source, is_folder=True, overwrite=self.overwrite)
         with staged(folder) as scratch:
