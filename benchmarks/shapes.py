@@ -10,12 +10,30 @@ from typing import Any
 import numpy as np
 import torch
 
+from nbtoolkit.data import load_tokenizer
+from nbtoolkit.pretrained.hub import EXAMPLE
 from nbtoolkit.self_check import RandomModel, sizes
+
+
+class RandomHybrid(RandomModel):
+    """A Qwen3.5 with SmolLM2's tokenizer, so that it can take real rows. Every fourth layer attends."""
+
+    def tokenizer(self) -> Any:
+        return load_tokenizer(EXAMPLE)
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        heads = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
+        return AutoConfig.for_model("qwen3_5_text", vocab_size=self.vocabulary, **heads, **self.sizes)
+
 
 SHAPES = {
     "135M": RandomModel("SmolLM2-135M's shape", sizes(30, 576, 1536, 9, 3, tied=True), 49152, 1024),
     "1.5B": RandomModel("Qwen2.5-1.5B's shape", sizes(28, 1536, 8960, 12, 2, tied=True), 151936, 1024),
     "8B": RandomModel("Llama 3.1 8B's shape", sizes(32, 4096, 14336, 32, 8), 128256, 1024),
+    # With a sixth of the layers and a fifth of the vocabulary, the head has about its real share of the work.
+    "qwen3.5": RandomHybrid("4 layers of Qwen3.5-0.8B's shape", sizes(4, 1024, 3584, 8, 2, tied=True), 49152, 512),
 }
 _BUILD = Path(__file__).parents[1] / "build"
 _TEMPLATE_TOKENS = 4

@@ -70,7 +70,9 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", nargs="?")
     parser.add_argument("--model")
-    parser.add_argument("--shape", choices=list(shapes.SHAPES), help="random weights and rows; on a GPU, 1.5B")
+    parser.add_argument(
+        "--shape", choices=list(shapes.SHAPES), help="random weights, and but for qwen3.5 rows; on a GPU, 1.5B"
+    )
     parser.add_argument("--layers", type=int, help="fewer layers than the shape has")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto")
@@ -93,7 +95,7 @@ def arguments() -> argparse.Namespace:
         args.warm_up = 1 if on_cpu else 3  # Triton compiles its kernels in the first steps.
     if not 0 <= args.warm_up < args.steps:
         parser.error(f"--warm-up is {args.warm_up}, which leaves none of the {args.steps} steps to time.")
-    if args.shape and (args.data or args.model):
+    if args.shape and (args.model or (args.data and not _takes_real_rows(args.shape))):
         parser.error("--shape makes its own weights and rows. Leave out DATA and --model, or --shape.")
     args.shape = args.shape or (None if on_cpu or args.data or args.model else "1.5B")
     args.minutes = args.minutes or (math.inf if on_cpu else _PIECE_MINUTES)
@@ -108,14 +110,19 @@ def arguments() -> argparse.Namespace:
 
 def workload(args: argparse.Namespace, rows: int) -> tuple[str, nbt.Data, int]:
     """The model, the data and the longest row."""
-    if not args.shape:
+    if not args.shape or _takes_real_rows(args.shape):
         data = nbt.load_data(args.data or nbt.sample_path("tickets_train")).shuffle(seed=0)[:rows]
-        return args.model or EXAMPLE, data, args.max_length or LONGEST_ROW
+        model = shapes.built(args.shape, args.device, args.layers) if args.shape else args.model or EXAMPLE
+        return str(model), data, args.max_length or LONGEST_ROW
     shape = shapes.SHAPES[args.shape]
     longest = args.max_length or shape.longest_row
     lengths = np.random.default_rng(0).integers(max(8, longest // 8), longest, rows)
     model = shapes.built(args.shape, args.device, args.layers)
     return str(model), nbt.load_data(shapes.conversations(shape, lengths)), longest
+
+
+def _takes_real_rows(shape: str) -> bool:
+    return isinstance(shapes.SHAPES[shape], shapes.RandomHybrid)
 
 
 def show_only(device: str) -> str:

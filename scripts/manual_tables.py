@@ -30,7 +30,7 @@ def family_table() -> str:
         if family.wraps_text:
             return ("as its language model", "likewise", "likewise", "likewise")
         fp16 = "guarded" if family.guards_fp16 else "no" if family.overflows_fp16 else "yes"
-        packing = "yes" if family.packing else "if all layers attend" if family.packs_if_all_attention else "no"
+        packing = "yes" if family.packing else "no"
         return packing, "yes" if family.fused_layers else "no", fp16, f"`{family.gguf}`" if family.gguf else "no"
 
     alike: dict[tuple[str, ...], dict[str, None]] = {}

@@ -131,9 +131,10 @@ def label_log_probs(
     # Some rotary embeddings change their frequencies at a certain length, and then no cached prompt holds for all.
     limit = rope_limit(causal_model(stepper.module).config.get_text_config()) or np.inf
     sides = [(len(prompt) > limit, len(prompt) + tree.depth - 1 > limit) for prompt in prompts]
+    # A recurrent state is too large to keep for every node, as the packed way keeps keys and values.
+    is_packed = bool(stepper.options.attention) and not stepper.is_recurrent
 
     def searched(members: list[list[int]]) -> np.ndarray:
-        is_packed = bool(stepper.options.attention)
         kind = PackedContinuations if is_packed else StockContinuations
         most_nodes = max(_NODES_PER_PROMPT * len(members), _FEWEST_NODES)
         with stepper.installed() if is_packed else stepper.with_stock_attention(), stepper.fixed_adapters():
@@ -150,7 +151,7 @@ def label_log_probs(
         if len(prompts) > 1:
             progress(Progress("Classifying", finished + len(batch), len(prompts)))
 
-    copies = 2 if stepper.options.attention else 1 + _NODES_PER_PROMPT
+    copies = 2 if is_packed else 1 + _NODES_PER_PROMPT
     in_batches(
         model, stepper, prompts, [copies * (len(prompt) + tree.depth) for prompt in prompts], sides, run, progress
     )

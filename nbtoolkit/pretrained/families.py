@@ -20,9 +20,9 @@ class Family:
     """
 
     packing: bool = False
-    """Rows may lie end to end and share a prefix. On recurrent, convolutional and ALiBi models that mixes them up."""
-    packs_if_all_attention: bool = False
-    """The family is a hybrid, but some of its models have attention in every layer. `family_in` lets those pack."""
+    """Rows may lie end to end and share a prefix. Recurrent layers must be in step/recurrent_layers.py for that."""
+    delta_rule: bool = False
+    """Its recurrent layers follow the gated delta rule, for which flash-linear-attention has a kernel."""
     blockwise_head: bool = False
     """The logits are known to be the last hidden states times the output embeddings, with at most this divisor and cap.
 
@@ -68,9 +68,8 @@ class Family:
 
 _LIKE_LLAMA = Family(packing=True, blockwise_head=True, fused_layers=True, norm="weight")
 _LIKE_GEMMA = replace(_LIKE_LLAMA, norm="1 + weight")
-# Some of their layers are recurrent, convolutional or attend in chunks, so rows cannot be packed.
-_HYBRID = replace(_LIKE_LLAMA, packing=False)
-_QWEN3_5 = replace(_HYBRID, norm="1 + weight", overflows_fp16=True, ollama_renderer="qwen3.5", turn_mark="<|im_start|>")
+_QWEN3_NEXT = replace(_LIKE_GEMMA, delta_rule=True)
+_QWEN3_5 = replace(_QWEN3_NEXT, overflows_fp16=True, ollama_renderer="qwen3.5", turn_mark="<|im_start|>")
 _OVERFLOWING = Family(overflows_fp16=True)
 _BYPASSES_LAYERS = "compute with some matrices directly, which is not safe once they are packed"
 _CAP_FIELD = "final_logit_softcapping"
@@ -85,16 +84,12 @@ _RECORDS = {
     "qwen3_moe": replace(_LIKE_LLAMA, overflows_fp16=True, gguf="qwen3moe"),
     "qwen3_5 qwen3_5_text": replace(_QWEN3_5, gguf="qwen35"),
     "qwen3_5_moe qwen3_5_moe_text": replace(_QWEN3_5, gguf="qwen35moe"),
-    "qwen3_next": replace(_HYBRID, norm="1 + weight"),
-    "llama4 llama4_text": _HYBRID,
-    "lfm2": replace(_HYBRID, gguf="lfm2"),
+    "qwen3_next": _QWEN3_NEXT,
+    "llama4 llama4_text": replace(_LIKE_LLAMA, packing=False),  # Some of its layers attend in chunks.
+    "lfm2": replace(_LIKE_LLAMA, gguf="lfm2"),
     "granite": replace(_LIKE_LLAMA, logit_divisor="logits_scaling", gguf="granite", gguf_interleaves=True),
     "granitemoehybrid": replace(
-        _HYBRID,
-        logit_divisor="logits_scaling",
-        packs_if_all_attention=True,
-        gguf="granitehybrid",
-        gguf_interleaves=True,
+        _LIKE_LLAMA, logit_divisor="logits_scaling", gguf="granitehybrid", gguf_interleaves=True
     ),
     "gemma2": replace(_LIKE_GEMMA, logit_cap=_CAP_FIELD),
     "gemma3": replace(_LIKE_GEMMA, overflows_fp16=True, gguf="gemma3"),  # Its multimodal class applies no cap.
@@ -135,14 +130,7 @@ FAMILIES = _by_model_type(_RECORDS)
 
 def family_in(config: PretrainedConfig) -> Family:
     """The record that applies to a model's config."""
-    family = family_of(type_of(config))
-    if family.packs_if_all_attention and _is_all_attention(config.get_text_config()):
-        return replace(family, packing=True)
-    return family
-
-
-def _is_all_attention(text_config: PretrainedConfig) -> bool:
-    return set(text_config.layers_block_type) <= {"attention", "full_attention"}
+    return family_of(type_of(config))
 
 
 def family_of(model_type: str | None) -> Family:

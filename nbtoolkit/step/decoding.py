@@ -1,6 +1,7 @@
 """Generating for many prompts at once: a packed prefill, then one token a row, dropping rows as they finish.
 
-`decode` is the loop, `Sampler` chooses each token, and `_KeyValueCache` attends to the earlier ones.
+`decode` is the loop, `Sampler` chooses each token, and `_KeyValueCache` attends to the earlier ones. A hybrid model's
+other layers continue from `_RecurrentStates`.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
@@ -22,6 +24,7 @@ from nbtoolkit.step.attention import Attend
 from nbtoolkit.step.batches import DeviceArrays, MicroBatch
 from nbtoolkit.step.head import Head
 from nbtoolkit.step.options import Scoring, StepOptions
+from nbtoolkit.step.recurrence import PackedRecurrence, ScanInputs
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.step.tiled_attention import softmax_with_sinks
 
@@ -44,9 +47,10 @@ def decode(
         pick: Gets the logits of the unfinished rows as (rows, vocabulary), and their indices. Returns their tokens.
         take: Gets a row's index and its new token. Returns whether that row goes on.
     """
-    hidden, cache = _prefill(stepper, prompts)
+    hidden, cache, states = _prefill(stepper, prompts)
     head = Head.of(causal_model(stepper.module))
     backbone = stepper.backbone
+    for_hybrids = {"recurrence": states} if stepper.is_recurrent else {}
     unfinished = np.arange(len(prompts))
     while True:
         with no_autocast(head.weight.device), _without_onednn_for_one_row(stepper, len(unfinished)):
@@ -56,6 +60,7 @@ def decode(
             return
 
         kept = cache.keep(goes_on)
+        states.keep(kept)
         unfinished = unfinished[kept]
         inputs = DeviceArrays(ids=tokens[kept, None], positions=cache.advance()[:, None])
         with autocast(stepper.device, stepper.dtype), _without_onednn_for_one_row(stepper, len(unfinished)):
@@ -64,6 +69,7 @@ def decode(
                 position_ids=inputs.on(stepper.device, "positions"),
                 attend=cache.attend,
                 use_cache=False,
+                **for_hybrids,
             ).last_hidden_state[:, 0]
 
 
@@ -135,25 +141,27 @@ def prompt_row(prompt: Sequence[int]) -> Row:
     return Row(np.array([*prompt, 0]), np.arange(len(prompt) + 1) == len(prompt))
 
 
-def _prefill(stepper: Stepper, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, _KeyValueCache]:
-    """Run the prompts, and return their last hidden states as (prompts, hidden size) and the filled cache.
+def _prefill(stepper: Stepper, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, _KeyValueCache, _RecurrentStates]:
+    """Run the prompts, and return their last hidden states as (prompts, hidden size) and the filled caches.
 
     A prompt that is given several times is computed once.
     """
     distinct: dict[tuple[int, ...], int] = {}
     row_of_prompt = np.array([distinct.setdefault(tuple(prompt), len(distinct)) for prompt in prompts])
     cache = _KeyValueCache(np.array([len(prompt) for prompt in distinct]), stepper.options)
+    states = _RecurrentStates(len(distinct))
     rows = [prompt_row(prompt) for prompt in distinct]
 
-    states = []
+    hidden = []
     computed_rows = []
     for batch in stepper.split(rows):
-        states.append(stepper.scored_states(batch, attend=cache.recording(batch, stepper.attention(batch))))
+        attend = cache.recording(batch, stepper.attention(batch))
+        recurrence = _RecordingRecurrence(batch, states, uses_fla=stepper.options.fla)
+        hidden.append(stepper.scored_states(batch, attend=attend, recurrence=recurrence))
         computed_rows += batch.rows
-    state_of_row = np.argsort(computed_rows)
-    hidden = torch.cat(states)[state_of_row[row_of_prompt]]
     cache.repeat(row_of_prompt)
-    return hidden, cache
+    states.repeat(row_of_prompt)
+    return torch.cat(hidden)[np.argsort(computed_rows)[row_of_prompt]], cache, states
 
 
 @contextlib.contextmanager
@@ -284,6 +292,72 @@ class _KeyValueCache:
         if self._layers[layer].shape[3] < self._longest:
             self._layers[layer] = functional.pad(self._layers[layer], (0, 0, 0, _GROWTH))
         return self._layers[layer]
+
+
+class _RecurrentStates:
+    """The `Recurrence` for one new token a row. It has what each layer keeps of the unfinished rows, rows first.
+
+    A convolution keeps its last inputs, the latest first. A scan keeps its state.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._rows = rows
+        self._stored: dict[tuple[str, int], Tensor] = {}
+
+    def store(self, kind: Literal["convolution", "scan"], layer: int, rows: Tensor, values: Tensor) -> None:
+        """Keep what the prompts of these rows have left in a layer."""
+        if (kind, layer) not in self._stored:
+            self._stored[kind, layer] = values.new_empty(self._rows, *values.shape[1:])
+        self._stored[kind, layer][rows] = values
+
+    def repeat(self, rows: np.ndarray) -> None:
+        """Make these the rows, if some of them are named more than once."""
+        if len(rows) > self._rows:
+            self._rows = len(rows)
+            for name, stored in self._stored.items():
+                self._stored[name] = stored[rows]
+
+    def keep(self, order: np.ndarray) -> None:
+        """Follow `_KeyValueCache.keep`, which returned this order."""
+        if len(order) < self._rows:
+            self._rows = len(order)
+            holes = np.flatnonzero(order != np.arange(len(order)))
+            for name, stored in self._stored.items():
+                stored[holes] = stored[order[holes]]
+                self._stored[name] = stored[: len(order)]
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        window = torch.cat([x[:, None], self._stored["convolution", layer]], 1)
+        self._stored["convolution", layer] = window[:, :-1]
+        return (window * taps).sum(1)
+
+    def scan(self, layer: int, inputs: ScanInputs, *, delta_rule: bool) -> Tensor:
+        query, key, value, log_decay, strength = (tensor.reshape(inputs.strength.numel(), 1, -1) for tensor in inputs)
+        state = self._stored["scan", layer].flatten(0, 1).mul_(log_decay.exp())
+        if delta_rule:
+            value = value - key @ state
+        state.addcmul_(key.mT, value * strength)
+        return (query @ state).view(inputs.value.shape)
+
+
+class _RecordingRecurrence(PackedRecurrence):
+    """The recurrence of a packed batch of prompts, which also fills `states` with what each prompt ends in."""
+
+    def __init__(self, batch: MicroBatch, states: _RecurrentStates, *, uses_fla: bool) -> None:
+        super().__init__(batch, uses_fla=uses_fla, ends=batch.predictors)
+        self._states = states
+        self._places = DeviceArrays(rows=np.array(batch.rows), ends=batch.predictors)
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        ends = self._places.on(x.device, "ends")
+        last_inputs = torch.stack([x[ends], *(earlier[ends] for earlier in self.earlier(x, len(taps) - 1))], 1)
+        self._states.store("convolution", layer, self._places.on(x.device, "rows"), last_inputs[:, :-1])
+        return super().convolve(layer, x, taps)
+
+    def scan(self, layer: int, inputs: ScanInputs, *, delta_rule: bool) -> Tensor:
+        output, last_states = self.scan_with_states(inputs, delta_rule=delta_rule)
+        self._states.store("scan", layer, self._places.on(output.device, "rows"), last_states)
+        return output
 
 
 def _by_key_head(query: Tensor, keys: Tensor) -> Tensor:

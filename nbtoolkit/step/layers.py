@@ -88,13 +88,6 @@ def last_layer_forwards(layer_forward: Forward, mlp_forward: Forward, align: int
     The layer takes the tokens that are read as its keyword `scored`. Without it the MLP computes all.
     """
 
-    def layer_with_scored(*args: object, scored: DeviceArrays | None = None, **kwargs: object) -> object:
-        before = _scored_tokens.set(scored)
-        try:
-            return layer_forward(*args, **kwargs)
-        finally:
-            _scored_tokens.reset(before)
-
     def mlp_on_scored(x: Tensor) -> Tensor | tuple[Tensor, ...]:
         """From (1, tokens, hidden size) to the same, with zeros for the skipped tokens."""
         scored = _scored_tokens.get()
@@ -107,7 +100,20 @@ def last_layer_forwards(layer_forward: Forward, mlp_forward: Forward, align: int
         output = torch.zeros_like(x, dtype=computed.dtype).index_copy_(1, places, computed[:, : len(places)])
         return (output, *routing) if routing else output
 
-    return layer_with_scored, mlp_on_scored
+    return passing_on(layer_forward, "scored", _scored_tokens), mlp_on_scored
+
+
+def passing_on(layer_forward: Forward, keyword: str, variable: contextvars.ContextVar[Any]) -> Forward:
+    """Let a layer take one more keyword, whose value the modules inside it find in `variable` while it runs."""
+
+    def forward(*args: object, **kwargs: object) -> object:
+        before = variable.set(kwargs.pop(keyword, None))
+        try:
+            return layer_forward(*args, **kwargs)
+        finally:
+            variable.reset(before)
+
+    return forward
 
 
 # RMS norm

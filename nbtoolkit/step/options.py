@@ -16,6 +16,8 @@ WIDEST_BLOCK = 8192
 CPU_TILE = 96
 GPU_TILE = 512
 """Tiled attention takes this many queries of a row at once."""
+SCAN_CHUNK = 64
+"""A recurrent layer's scan takes up to this many tokens of a row at once."""
 KEPT_KEYS = 512
 """On a CPU, tiled attention keeps the probabilities of this many tokens at a row's start for the backward pass."""
 
@@ -51,6 +53,8 @@ class StepOptions:
     """The RMS norms by torch's fused kernel."""
     liger: bool = False
     """SwiGLU and the rotary embedding by Liger's kernels."""
+    fla: bool = False
+    """The gated delta rule of packed rows by flash-linear-attention's variable-length kernel."""
     widen: bool = False
     """Multiply in fp32 what is stored in 16 bits, for CPUs that only emulate that dtype."""
     align: int = 1
@@ -137,6 +141,7 @@ def choose_options(
         fused_layers=family.fused_layers,
         torch_norm=family.fused_layers and bool(family.norm) and "fused_norm" in backend.passed,
         liger=family.fused_layers and "liger_kernel" in backend.passed,
+        fla=packs and family.delta_rule and backend.dtype == "bf16" and "fla" in backend.passed,
         widen=is_half_on_cpu and not backend.native_dtype,
         align=16 if is_half_on_cpu and backend.native_dtype else 1,
     )
@@ -246,6 +251,7 @@ def _parts_in_words(options: StepOptions) -> list[str]:
         "fused LoRA layers": options.fused_lora,
         "torch's fused norm": options.torch_norm,
         "Liger's kernels": options.liger,
+        "flash-linear-attention's kernel": options.fla,
     }
     return [words for words, is_used in parts.items() if is_used]
 

@@ -46,6 +46,8 @@ from nbtoolkit.step.layers import Forward, exact_angles, fast_forwards, frequenc
 from nbtoolkit.step.linears import FusedLinears, LinearCache, PrepackedWeights, dequantized_scales
 from nbtoolkit.step.options import SpeedUps, StepOptions, rope_limit
 from nbtoolkit.step.randomness import OwnGenerators, seeded
+from nbtoolkit.step.recurrence import PackedRecurrence, Recurrence
+from nbtoolkit.step.recurrent_layers import recurrent_forwards, recurrent_part
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
 
 # Worker threads do their work in about three quarters of the time, so they pay unless they add more than this to it.
 _MOST_THREADED_WORK = 1.25
+_MLP_NAMES = ("mlp", "shared_mlp", "feed_forward")
 # The `id` of every Stepper that is installed, in any thread.
 _installed_steppers: set[int] = set()
 
@@ -93,6 +96,11 @@ class Stepper:
     def backbone(self) -> PreTrainedModel:
         """The language model without its output head."""
         return language_model(self.module)
+
+    @functools.cached_property
+    def is_recurrent(self) -> bool:
+        """Whether some layers have a scan or a convolution in place of attention."""
+        return any(map(recurrent_part, decoder_layers(causal_model(self.module))))
 
     @property
     def is_alone(self) -> bool:
@@ -278,13 +286,15 @@ class Stepper:
         frozen_log_probs = trl_log_probs if self.options.head == "trl" else blockwise
         return log_probs_with_trained_rows(frozen_log_probs, hidden, targets, head).to(self.device)
 
-    def scored_states(self, batch: MicroBatch, *, attend: Attend | None = None) -> Tensor:
+    def scored_states(
+        self, batch: MicroBatch, *, attend: Attend | None = None, recurrence: Recurrence | None = None
+    ) -> Tensor:
         """The final hidden states at the batch's predictors, as (targets, hidden size).
 
-        `attend` takes the place of `attention(batch)`.
+        `attend` takes the place of `attention(batch)`, and `recurrence` that of a plain `PackedRecurrence`.
         """
         scored = _scored_indices(batch)
-        hidden = self._forward(self.backbone, batch, scored, attend).last_hidden_state.flatten(0, 1)
+        hidden = self._forward(self.backbone, batch, scored, attend, recurrence).last_hidden_state.flatten(0, 1)
         return hidden.index_select(0, scored.on(hidden.device, "predictors"))
 
     def attention(self, batch: MicroBatch) -> Attend:
@@ -293,14 +303,19 @@ class Stepper:
 
     def _log_probs_by_stock_head(self, batch: MicroBatch, temperature: float) -> Tensor:
         scored = _scored_indices(batch)
-        logits = self._forward(self.module, batch, scored, None).logits.flatten(0, 1)  # (tokens, vocabulary)
+        logits = self._forward(self.module, batch, scored).logits.flatten(0, 1)  # (tokens, vocabulary)
         log_probs = (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
         vocabulary = logits.shape[1]
         flat_indices = scored.on(logits.device, "predictors") * vocabulary + scored.on(logits.device, "targets")
         return log_probs.flatten().index_select(0, flat_indices).to(self.device)
 
     def _forward(
-        self, model: ModelModule, batch: MicroBatch, scored: DeviceArrays, attend: Attend | None
+        self,
+        model: ModelModule,
+        batch: MicroBatch,
+        scored: DeviceArrays,
+        attend: Attend | None = None,
+        recurrence: Recurrence | None = None,
     ) -> ModelOutput:
         """Call the whole model, or its backbone, on a micro-batch."""
         arrays = DeviceArrays(input_ids=batch.input_ids, position_ids=batch.position_ids)
@@ -314,6 +329,8 @@ class Stepper:
             arguments["position_ids"] = arrays.on(self.device, "position_ids")
             arguments["attend"] = attend or self.attention(batch)
             arguments["scored"] = scored
+            if self.is_recurrent:
+                arguments["recurrence"] = recurrence or PackedRecurrence(batch, uses_fla=self.options.fla)
         with (
             autocast(self.device, self.dtype),
             self.with_stock_attention() if batch.inputs else contextlib.nullcontext(),
@@ -358,10 +375,14 @@ class Stepper:
                 cache=self._linear_cache,
             )
             parts = dict(fast_forwards(module, model.config, self.options, fuse))
-            layers.append(_LayerForwards(module, from_end, module.forward, parts))
+            forward = module.forward
+            if self.options.attention and self.is_recurrent:
+                forward, recurrent = recurrent_forwards(module)
+                parts |= recurrent
+            layers.append(_LayerForwards(module, from_end, forward, parts))
         if self.options.attention:
             last = layers[-1]
-            mlp = last.module.mlp if hasattr(last.module, "mlp") else last.module.shared_mlp
+            mlp = next(child for name, child in last.module.named_children() if name in _MLP_NAMES)
             mlp_forward = last.parts.get(mlp, mlp.forward)
             last.forward, last.parts[mlp] = last_layer_forwards(last.forward, mlp_forward, self.options.align)
         return layers

@@ -54,8 +54,14 @@ _PARTS = {
     "fused_layers": "the fused norms, rotary embedding and MLP",
     "torch_norm": "torch's fused norm",
     "liger": "Liger's kernels",
+    "fla": "flash-linear-attention's kernel",
 }
-_PREREQUISITES = {"shared_prefix": "attention", "torch_norm": "fused_layers", "liger": "fused_layers"}
+_PREREQUISITES = {
+    "shared_prefix": "attention",
+    "fla": "attention",
+    "torch_norm": "fused_layers",
+    "liger": "fused_layers",
+}
 # What may stand in for a faulty kernel, best first. "matmul" stands in for itself by leaving out SDPA for short rows.
 _FALLBACKS = {
     "trl": ["blocks"],  # The output head: trl's fused kernel, and our blockwise one.
