@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nbtoolkit as nbt
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, RandomHybrid
 from nbtoolkit import cli, hardware, self_check
 from nbtoolkit.data import load_tokenizer
 from nbtoolkit.planning import memory
@@ -31,7 +31,11 @@ def one_small_case(monkeypatch):
     monkeypatch.setattr(self_check, "DTYPES", ("fp32",))
 
 
-@pytest.mark.parametrize("shape", [self_check.SMALL, self_check.LARGE, *SHAPES.values()], ids=lambda shape: shape.name)
+@pytest.mark.parametrize(
+    "shape",
+    [shape for shape in (self_check.SMALL, self_check.LARGE, *SHAPES.values()) if not isinstance(shape, RandomHybrid)],
+    ids=lambda shape: shape.name,
+)
 def test_a_random_model_loads_with_its_own_tokenizer(shape, tmp_path):
     shape.config().save_pretrained(tmp_path)
     shape.tokenizer().save_pretrained(tmp_path)

@@ -34,6 +34,7 @@ from nbtoolkit.hardware.error_kinds import (
 from nbtoolkit.hardware.machine import Backend, Device, Machine
 from nbtoolkit.hardware.quantization import quantization_support
 from nbtoolkit.hardware.system import SystemGpu
+from nbtoolkit.installing.features import FLA_OFFER
 
 
 class _Vendor(NamedTuple):
@@ -458,6 +459,11 @@ def _attention(machine: Machine, device: Device) -> Iterator[Finding]:
     if failure := trial_failure(device, "flash_attn"):
         message = f"flash-attn is installed, but on {device.name} {failure}. It is not used."
         yield Finding("warning", message, "pip uninstall -y flash-attn", restart=True)
+    if failure := trial_failure(device, "fla"):
+        message = f"flash-linear-attention is installed, but on {device.name} {failure}. transformers would use it."
+        yield Finding("warning", message, "pip uninstall -y flash-linear-attention fla-core", restart=True)
+    elif device.trials.get("triton") == "ok" and "fla-core" not in machine.packages:
+        yield Finding("ok", FLA_OFFER)
     if device.id == "mps":
         yield Finding("ok", "MPS has no flash-attn and no 8-bit optimiser; SDPA and plain AdamW are used instead.")
 

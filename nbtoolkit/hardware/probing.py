@@ -54,9 +54,11 @@ _PLATFORM_LABELS = {
 # The versions of these are recorded too.
 _OTHER_PACKAGES = (
     "bitsandbytes",
+    "fla-core",
     "flash-attn",
     "ipykernel",
     "liger-kernel",
+    "mamba-ssm",
     "pyarrow",
     "torchao",
     "torchaudio",

@@ -36,7 +36,7 @@ CHILD = (sys.executable, "-P", str(Path(__file__).parents[1] / "step" / "trial_c
 START_SECONDS = 180.0  # Importing torch from a cluster's file system can take minutes.
 TRIAL_SECONDS = 45.0  # The first operation on a card may compile kernels.
 # These trials import the package of their name, so they get the time of a start.
-_IMPORTING_TRIALS = ("bitsandbytes", "flash_attn", "triton", "liger_kernel")
+_IMPORTING_TRIALS = ("bitsandbytes", "flash_attn", "triton", "liger_kernel", "fla")
 _SLOW_TRIALS = (*_IMPORTING_TRIALS, "outer_product")  # This one may import Triton too.
 # These errors say that someone else has the card, not that it is faulty.
 _BUSY = re.compile(r"out of memory|ALLOC_FAILED|busy or unavailable|SIGKILL", re.IGNORECASE)
@@ -103,6 +103,8 @@ def _cuda_and_rocm_trials(machine: Machine, device: str) -> list[str]:
             names.append("triton")
         if "liger-kernel" in machine.packages:
             names.append("liger_kernel")
+    if has_bf16 and "fla-core" in machine.packages:  # That holds flash-linear-attention's kernels.
+        names.append("fla")
     names.append("outer_product")
     return names
 

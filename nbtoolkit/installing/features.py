@@ -19,6 +19,7 @@ FEATURES = {
     "trl": "report_to and your own trl trainer",
     "xlrd": "reading .xls spreadsheets",
 }
+FLA_OFFER = "Qwen3.5 and Qwen3-Next train faster on this GPU after `pip install flash-linear-attention`."
 # From this release on, trl's trainers ask a model for log-probabilities, and its head has a kernel.
 TRL_WITH_FUSED_HEAD = "1.20"
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.installing import wheels
-from nbtoolkit.installing.features import FEATURES, installed
+from nbtoolkit.installing.features import FEATURES, FLA_OFFER, installed
 
 # torch is built for the platform's GPUs, and the other two must match its front end.
 _NEVER_REPLACED = {"torch", "ipywidgets", "ipykernel"}
@@ -50,6 +50,8 @@ def install_toolkit() -> None:
         names = ", ".join(sorted(stale))
         raise ToolkitError(f"Installed. Restart the kernel to load the newer {names}, and then run all again.")
     print("Installed.")
+    if installed("triton") and not installed("fla-core") and _has_nvidia_card_with_bf16():
+        print(FLA_OFFER)
 
 
 def install_requirements(lines: list[str], *, keep: Iterable[str] = (), env: Mapping[str, str] | None = None) -> None:
@@ -75,6 +77,15 @@ def forget(package: str) -> None:
     modules = [name for name in sys.modules if name.partition(".")[0] == package]
     for name in modules:
         del sys.modules[name]
+
+
+def _has_nvidia_card_with_bf16() -> bool:
+    """Ask the driver, since importing torch here would keep the next cell from choosing its settings."""
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        return any(float(number) >= 8 for number in subprocess.check_output(query, timeout=10).split())
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return False
 
 
 def _install_essential(lines: list[str], kept: set[str], env: Mapping[str, str] | None) -> None:

@@ -90,6 +90,20 @@ class AttentionSizes:
 
 
 @dataclass(frozen=True)
+class ScanSizes:
+    """The state of a recurrent layer that the fast step can scan: a (key size, value size) matrix for each head."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    delta_rule: bool
+
+    @property
+    def state_size(self) -> int:
+        return self.heads * self.key_size * self.value_size
+
+
+@dataclass(frozen=True)
 class LayerSizes:
     """One decoder layer. Each width counts numbers for each token."""
 
@@ -105,7 +119,8 @@ class LayerSizes:
     expert_width: int
     """What a token's chosen experts keep for the backward pass."""
     state_width: int
-    """The fp32 numbers that a recurrent layer's scan keeps for each token."""
+    """The fp32 numbers that a recurrent layer's stock scan keeps for each token."""
+    scan: ScanSizes | None
     active_weights: int
     """How many weights each token is multiplied with. Of experts, only those that are chosen for it count."""
 
@@ -392,6 +407,7 @@ class _LayerMeter:
             is_gated=widened >= 2 * mlp_width,
             expert_width=self._expert_width(layer),
             state_width=self._state_width(layer),
+            scan=self._scan() if self._state_width(layer) else None,
             active_weights=self._active_weights(layer),
         )
 
@@ -462,14 +478,23 @@ class _LayerMeter:
         clamps = any(hasattr(module, "limit") for module in layer.modules())
         return int(1.5 * width) if clamps else width
 
+    def _scan(self) -> ScanSizes | None:
+        config = self.text_config
+        if hasattr(config, "linear_key_head_dim"):
+            heads = config.linear_num_value_heads
+            return ScanSizes(heads, config.linear_key_head_dim, config.linear_value_head_dim, delta_rule=True)
+        if hasattr(config, "mamba_d_head"):
+            return ScanSizes(config.mamba_n_heads, config.mamba_d_state, config.mamba_d_head, delta_rule=False)
+        return None
+
     def _state_width(self, layer: nn.Module) -> int:
         config = self.text_config
         decay = next((weight for name, weight in layer.named_parameters() if name.endswith("A_log")), None)
         if decay is None:
             return 0
         if key_size := getattr(config, "linear_key_head_dim", None):
-            # The gated delta rule, in chunks of 64: 19 tensors as wide as the values, the state and 5 chunk matrices.
-            return int(decay.numel() * (config.linear_value_head_dim * (19 + key_size / 64) + 5 * 64))
+            # The gated delta rule, in chunks of 64: 23 tensors as wide as the values, the state and 5 chunk matrices.
+            return int(decay.numel() * (config.linear_value_head_dim * (23 + key_size / 64) + 5 * 64))
         # With one decay a head the scan runs in chunks, and a token keeps a row of each head's five chunk matrices.
         chunk = 1 if decay.ndim > 1 else getattr(config, "chunk_size", 256)
         return int(5 * decay.numel() * chunk)

@@ -12,12 +12,21 @@ from dataclasses import dataclass
 from nbtoolkit.common.names import FOUR_BIT
 from nbtoolkit.common.units import MIB
 from nbtoolkit.methods.replay import ANSWERED_AT_ONCE
-from nbtoolkit.planning.anatomy import Anatomy, AttentionSizes, LayerSizes, LinearSizes, ParameterCounts
+from nbtoolkit.planning.anatomy import Anatomy, AttentionSizes, LayerSizes, LinearSizes, ParameterCounts, ScanSizes
 from nbtoolkit.planning.footprint import Memory
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.step.batches import REPEATED_SHARE
 from nbtoolkit.step.cpu import KEPT_KERNELS, KERNEL_BYTES, LARGEST_FROM_HEAP
-from nbtoolkit.step.options import CPU_TILE, GPU_TILE, KEPT_KEYS, SpeedUps, StepOptions, head_block_width, varlen_takes
+from nbtoolkit.step.options import (
+    CPU_TILE,
+    GPU_TILE,
+    KEPT_KEYS,
+    SCAN_CHUNK,
+    SpeedUps,
+    StepOptions,
+    head_block_width,
+    varlen_takes,
+)
 
 MOST_GENERATED_ROWS = 128
 """Generation writes at most so many answers at once."""
@@ -321,9 +330,10 @@ class Estimator:
 
 
 def generated_row_bytes(anatomy: Anatomy, tokens: int, size: int) -> int:
-    """The cached keys and values, of `size` bytes each, and the logits of one answer while it is generated."""
-    cache = 2 * len(anatomy.layers) * anatomy.key_heads * anatomy.head_size * size * tokens
-    return cache + 3 * _FP32 * anatomy.vocabulary
+    """The cached keys and values, of `size` bytes each, the states and the logits of one answer as it is generated."""
+    scans = [layer.scan for layer in anatomy.layers if layer.scan and not layer.attention]
+    cache = 2 * (len(anatomy.layers) - len(scans)) * anatomy.key_heads * anatomy.head_size * size * tokens
+    return cache + _FP32 * (sum(scan.state_size for scan in scans) + 3 * anatomy.vocabulary)
 
 
 # Weights
@@ -402,7 +412,7 @@ def _saved_bytes(anatomy: Anatomy, layer: LayerSizes, work: Workload, settings: 
     saved = (input_width + mlp_tensors * layer.mlp_width + layer.expert_width) * size
     saved += layer.norm_width * (size if options.fused_layers else _FP32)
     saved += settings.rank * len(adapted) * settings.matmul_size
-    saved += layer.state_width * _FP32
+    saved += _FP32 * (_packed_scan_width(layer.scan, work) if layer.scan and options.attention else layer.state_width)
     if settings.dropout:
         mask_size = _FP32 if settings.on_cpu else 1
         saved += mask_size * sum(linear.inputs for linear in adapted)
@@ -413,6 +423,18 @@ def _saved_bytes(anatomy: Anatomy, layer: LayerSizes, work: Workload, settings: 
     if options.attention is None:
         return saved + _stock_attention_bytes(anatomy, layer.attention, work, settings)
     return saved + _packed_attention_bytes(anatomy, layer.attention, work, settings)
+
+
+def _packed_scan_width(scan: ScanSizes, work: Workload) -> float:
+    """The fp32 numbers that the fast step's scan saves of one token, with its convolution and its norm."""
+    if scan.delta_rule:
+        for_each_head = 8 * scan.key_size + 8 * scan.value_size + 9 * SCAN_CHUNK
+    else:
+        for_each_head = 2 * scan.key_size + 9 * scan.value_size + 6 * SCAN_CHUNK
+    # On average, half of a row's last chunk is padding.
+    own_tokens = max(work.step_tokens / work.batch_size - work.prefix, SCAN_CHUNK)
+    padding = 1 + SCAN_CHUNK / 2 / own_tokens if work.rows_vary else 1
+    return (scan.heads * for_each_head + scan.state_size / SCAN_CHUNK) * padding
 
 
 def _loss_bytes(anatomy: Anatomy, tokens: int, work: Workload, settings: MemorySettings) -> float:

@@ -290,6 +290,7 @@ class Planner:
             attention_is_explicit=recipe.attention != "auto",
             efficient_sdpa=hardware.efficient_sdpa(self.machine, device, dtype),
             passed=frozenset(name for name, result in trials.items() if result == "ok"),
+            packages=frozenset(self.machine.packages),
         )
 
     def _step_options(self, recipe: Recipe, backend: Backend, work: Workload) -> tuple[StepOptions, str]:

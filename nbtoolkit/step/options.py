@@ -108,6 +108,8 @@ class Backend:
     """Whether SDPA has a kernel here whose memory is linear in the row's length."""
     passed: frozenset[str]
     """The trials that the device has passed. An optional kernel is used only on their word."""
+    packages: frozenset[str]
+    """Those of the packages that a Machine records which are installed."""
 
 
 def choose_options(
@@ -129,6 +131,8 @@ def choose_options(
     is_sdpa_in_cpu_fp32 = backend.is_cpu and backend.dtype == "fp32" and backend.attention == "sdpa"
     has_dropout = lora_dropout > 0 or _has_rate(text_config, ("dropout", "pdrop"))
     obstacle = _packing_obstacle(text_config, longest_row, family.attention_sinks) if family.packing else None
+    if "mamba-ssm" in backend.packages and not backend.is_cpu and _has_mamba_layers(text_config):
+        obstacle = "mamba-ssm's kernels are installed, which transformers' own layers use"
     packs = family.packing and not obstacle
     kernel = _choose_kernel(text_config, backend) if packs else None
     options = StepOptions(
@@ -155,6 +159,8 @@ def choose_options(
         sentences.append(f"Rows are padded on the stock path, because {obstacle}.")
     elif has_dropout:
         sentences.append("Dropout differs from row to row, so each row computes the shared prefix for itself.")
+    if packs and family.delta_rule and _is_worth_installing_fla(backend):
+        sentences.append("Its recurrent layers are faster after `pip install flash-linear-attention`.")
     if not plain_head:
         sentences.append("Its output head does more than a product, a scale and a cap, so the stock head stays.")
     if lora_dropout or dora:
@@ -214,6 +220,17 @@ def _packing_obstacle(text_config: PretrainedConfig, longest_row: int, has_sinks
     if _has_attention_dropout(text_config) and (has_sinks or has_softcap):
         return f"no packed kernel has both attention dropout and {'sinks' if has_sinks else 'a softcap'}"
     return None
+
+
+def _has_mamba_layers(text_config: PretrainedConfig) -> bool:
+    return hasattr(text_config, "mamba_d_state") and not all(
+        kind in ("attention", "full_attention") for kind in getattr(text_config, "layers_block_type", ())
+    )
+
+
+def _is_worth_installing_fla(backend: Backend) -> bool:
+    """Whether flash-linear-attention is missing where Triton has been seen to work. Its kernels are in fla-core."""
+    return backend.dtype == "bf16" and "triton" in backend.passed and "fla-core" not in backend.packages
 
 
 def _choose_kernel(text_config: PretrainedConfig, backend: Backend) -> Kernel:

@@ -17,18 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import linear
+from torch.nn.functional import linear, logsigmoid, normalize
 
 from nbtoolkit.common.libraries import import_bitsandbytes
 from nbtoolkit.data import Row
 from nbtoolkit.hardware.choices import DECLINED
 from nbtoolkit.step.attention import PackedAttention
-from nbtoolkit.step.batches import Packer
+from nbtoolkit.step.batches import MicroBatch, Packer
 from nbtoolkit.step.gated_mlp import GATES, Gate, LigerGate
 from nbtoolkit.step.head import Head, blockwise_log_probs, trl_log_probs
 from nbtoolkit.step.layers import fused_norm, liger_rotated
 from nbtoolkit.step.linears import dense_weight
 from nbtoolkit.step.options import Kernel, Scoring, StepOptions
+from nbtoolkit.step.recurrence import PackedRecurrence, ScanInputs
 
 _Operation = Callable[..., Tensor]
 
@@ -152,16 +153,21 @@ def attention(
     scoring: Scoring = _PLAIN,
 ) -> None:
     """Try the step's own call, on rows of unequal length with grouped heads, against attention by plain products."""
+    batch = _packed_rows(share_prefix)
+    tried = partial(PackedAttention(batch, StepOptions(attention=kernel)), 0, scoring=scoring)
+    exact = partial(PackedAttention(batch, StepOptions(attention="matmul")), 0, scoring=scoring)
+    shapes: list[tuple[int, ...]] = [(batch.input_ids.size, heads, 64) for heads in (4, 2, 2)]
+    compare(device, dtype, shapes, _HALF_LIMIT, tried, exact)
+
+
+def _packed_rows(share_prefix: bool) -> MicroBatch:
     prefix = np.arange(23)
     rows = []
     for length in (164, 157, 29):
         rest = length + np.arange(length - len(prefix))
         rows.append(Row(np.concatenate([prefix, rest]), np.arange(length) > len(prefix)))
     (batch,) = Packer(rows, share=share_prefix).batches(512)
-    tried = partial(PackedAttention(batch, StepOptions(attention=kernel)), 0, scoring=scoring)
-    exact = partial(PackedAttention(batch, StepOptions(attention="matmul")), 0, scoring=scoring)
-    shapes: list[tuple[int, ...]] = [(batch.input_ids.size, heads, 64) for heads in (4, 2, 2)]
-    compare(device, dtype, shapes, _HALF_LIMIT, tried, exact)
+    return batch
 
 
 def flash_attn(device: str) -> None:
@@ -251,6 +257,21 @@ def _liger_rotary(device: str) -> None:
     compare(device, torch.float16, [(1, 4, 8, 32), (1, 2, 8, 32)], _HALF_LIMIT, tried, exact)
 
 
+def fla(device: str) -> None:
+    """Try flash-linear-attention's gated delta rule, on rows that go on from the state of their shared prefix."""
+    batch = _packed_rows(share_prefix=True)
+
+    def scanned(uses_fla: bool, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor) -> Tensor:
+        # The state decays slowly, so a kernel that drops the prefix's fails.
+        log_decay = logsigmoid(decay + 5)
+        inputs = ScanInputs(normalize(query, dim=-1), normalize(key, dim=-1), value, log_decay, strength.sigmoid())
+        return PackedRecurrence(batch, uses_fla=uses_fla).scan(0, inputs, delta_rule=True)
+
+    tokens = batch.input_ids.size
+    shapes = [*[(tokens, 16, 128)] * 3, *[(tokens, 16)] * 2]
+    compare(device, torch.float32, shapes, _HALF_LIMIT, partial(scanned, True), partial(scanned, False))
+
+
 def quantized(method: str, device: str) -> None:
     """Try a bitsandbytes layer, "nf4" or "int8": its own forward, and unpacking its matrix as the fast step does."""
     bnb = import_bitsandbytes()
@@ -285,6 +306,7 @@ TRIALS: dict[str, Callable[[str], object]] = {
     "fused_norm": norm,
     "liger_kernel": liger,
     "triton": triton,
+    "fla": fla,
     "bitsandbytes": lambda device: import_bitsandbytes(),
     "nf4": partial(quantized, "nf4"),
     "int8": partial(quantized, "int8"),

@@ -47,6 +47,27 @@ def test_the_formula_follows_what_autograd_really_keeps(tiny_model, family, fiel
     assert 0.85 < (predicted[1] - predicted[0]) / (measured[1] - measured[0]) < most
 
 
+@pytest.mark.parametrize(
+    ("family", "kinds", "sizes"),
+    [
+        (
+            "qwen3_5_text",
+            ("linear_attention", "full_attention"),
+            {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+        ),
+        ("granitemoehybrid", ("mamba", "attention"), {"mamba_d_state": 64, "num_local_experts": 0}),
+    ],
+)
+def test_the_formula_follows_what_a_packed_scan_keeps(tiny_model, family, kinds, sizes):
+    folders = [
+        tiny_model(family, num_hidden_layers=n, layer_types=[kinds[0]] * (n - 1) + [kinds[1]], **sizes) for n in (2, 3)
+    ]
+    models = [with_random_adapter(folder, lora_rank=2) for folder in folders]
+    measured = [bytes_kept_for_backward(model) for model in models]
+    predicted = [nbt.plan(model.plan.recipe, TEXTS).memory.activation_bytes for model in models]
+    assert 0.95 < (predicted[1] - predicted[0]) / (measured[1] - measured[0]) < 1.2
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "lfm2", "gemma3"])
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_weights_and_adapter_are_counted_from_the_module_tree(tiny_model, family, quantization):

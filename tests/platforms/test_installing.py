@@ -12,6 +12,7 @@ import pytest
 
 import nbtoolkit as nbt
 from nbtoolkit import cli
+from nbtoolkit.installing import packages
 from tests.pipeline import colours
 
 MAIN_JOB = """
@@ -194,3 +195,12 @@ def test_copying_the_notebooks_keeps_an_edited_one(first_cells, capsys):
     assert cli.main(["notebooks", "out", "--overwrite"]) == 0
     assert json.loads(edited.read_text(encoding="utf-8"))["cells"]
     assert cli.main(["notebooks", str(edited)]) == 2
+
+
+@pytest.mark.parametrize(("capability", "is_offered"), [("8.9", True), ("7.5", False), ("[N/A]", False)])
+def test_flash_linear_attention_is_offered_for_a_card_that_would_use_it(tmp_path, monkeypatch, capability, is_offered):
+    program = tmp_path / "nvidia-smi"
+    program.write_text(f"#!/bin/sh\necho '{capability}'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert packages._has_nvidia_card_with_bf16() == is_offered

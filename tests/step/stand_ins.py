@@ -49,3 +49,30 @@ def install_liger_swiglu(monkeypatch):
     swiglu = types.SimpleNamespace(swiglu_forward=forward, swiglu_backward=backward, LigerSiLUMulFunction=function)
     monkeypatch.setitem(sys.modules, "liger_kernel", types.SimpleNamespace())
     monkeypatch.setitem(sys.modules, "liger_kernel.ops", types.SimpleNamespace(swiglu=swiglu))
+
+
+def delta_rule_token_by_token(query, key, value, log_decay, strength, state, *, corrects=True):
+    """The recurrence as it is defined, for (tokens, heads, ...) of one row. Gives the outputs and the last state."""
+    outputs = []
+    for q, k, v, g, beta in zip(query, key, value, log_decay, strength, strict=True):
+        state = state * g.exp()[:, None, None]
+        held = torch.einsum("hk,hkv->hv", k, state) if corrects else 0
+        state = state + torch.einsum("hk,hv->hkv", k, beta[:, None] * (v - held))
+        outputs.append(torch.einsum("hk,hkv->hv", q, state))
+    return torch.stack(outputs), state
+
+
+def install_fla(monkeypatch, *, drops_initial_state=False):
+    """flash-linear-attention's gated delta rule by its documented contract, one sequence at a time."""
+
+    def chunk_gated_delta_rule(q, k, v, *, g, beta, scale, initial_state, output_final_state, cu_seqlens):
+        assert len(q) == 1 and q.dtype == k.dtype == v.dtype == torch.bfloat16 and g.dtype == torch.float32
+        assert len(initial_state) == len(cu_seqlens) - 1 and cu_seqlens.dtype == torch.int64
+        sequences = [x[0].float().split(cu_seqlens.diff().tolist()) for x in (q * scale, k, v, g, beta)]
+        first_states = initial_state * (not drops_initial_state)
+        results = [delta_rule_token_by_token(*row) for row in zip(*sequences, first_states, strict=True)]
+        outputs, states = zip(*results, strict=True)
+        return torch.cat(outputs)[None].to(v.dtype), torch.stack(states) if output_final_state else None
+
+    module = types.SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)

@@ -61,7 +61,7 @@ def test_every_variant_matches_stock_in_fp32(tiny_model, monkeypatch, family, qu
 
 
 @pytest.mark.parametrize(("experts", "positions"), [(0, "rope"), (4, "nope")])
-def test_a_hybrid_family_packs_where_all_layers_attend(tiny_model, experts, positions):
+def test_granite_4_without_mamba_layers_matches_stock(tiny_model, experts, positions):
     sizes = {"layer_types": ["attention"] * 2, "num_local_experts": experts, "position_embedding_type": positions}
     model = with_random_adapter(tiny_model("granitemoehybrid", **sizes))
     assert model.plan.blueprint.options.shared_prefix

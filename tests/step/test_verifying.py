@@ -93,7 +93,7 @@ def test_the_guilty_part_is_dropped_and_the_run_is_the_stock_one(
     stock_model, expected = trained(tiny_model(), fast=False, output_dir="stock", **fields)
     assert run.verified == nbt.list_runs()[0].verified == "fell back" and words in events.notes
     options = model.plan.blueprint.options
-    assert {part for part in verifying._PARTS if not getattr(options, part)} - {"torch_norm", "liger"} == dropped
+    assert {part for part in verifying._PARTS if not getattr(options, part)} - {"torch_norm", "liger", "fla"} == dropped
     near = 2 * verification.rounding(model)
     assert run.losses == pytest.approx(expected.losses, rel=near)
     reopened, stock_loss = nbt.load_run(run), nbt.evaluate(stock_model, colours(6)).loss

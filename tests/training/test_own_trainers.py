@@ -97,7 +97,7 @@ def test_every_figure_that_trl_logs_is_the_same(tiny_model, packed_rows, family,
     assert len(found) == 3 and expected[0]["grad_norm"] > 0
     for own, stock in zip(found, expected, strict=True):
         assert own == pytest.approx(stock, rel=2e-3, abs=1e-5)
-    assert max(packed_rows, default=0) > 1 or family in ("gpt2", "lfm2")
+    assert max(packed_rows, default=0) > 1 or family == "gpt2"
     assert_stock(models[0])
     assert list(models[0].module.peft_config) == ["default"]
 
