@@ -624,7 +624,7 @@ def launch(
     """Train `recipe` on the rows at `data_path` in several processes.
 
     target: "local" trains under torchrun and returns the Run. "kubeflow", "slurm" and "sagemaker" write a job, which
-        only its own `submit()` submits.
+        only its own `submit()` submits. With `machine`, such as "A100-40GB", the job is planned first.
     processes: on each node. Locally the default is one for each GPU.
     options: those of the target, in docs/clusters.md. `rewards` must be names, or functions of a module.
 

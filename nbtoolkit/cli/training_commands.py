@@ -28,11 +28,12 @@ _MACHINE_HELP = f"a card's name such as A100-40GB, a saved machine's file, or on
 # The options of `launch` for a cluster job, each with the arguments of `add_argument` for its flag.
 CLUSTER_OPTIONS: dict[str, dict[str, Any]] = {
     "nodes": {"type": int, "help": "how many machines"},
+    "machine": {"help": f"the nodes, to plan the job for: {_MACHINE_HELP}"},
     "name": {"help": "how the job's name begins"},
     "directory": {"help": "where the job's folder goes (default: jobs)"},
     "hours": {"type": float, "help": "slurm, sagemaker: the time limit"},
     "cpus": {"type": int, "help": "slurm, kubeflow: cores on each node"},
-    "memory": {"help": "slurm, kubeflow: RAM on each node"},
+    "memory": {"help": "slurm, kubeflow: RAM on each node (default: what the plan needs)"},
     "image": {"help": "kubeflow, sagemaker: the container image"},
     "account": {"help": "slurm: the account to charge"},
     "partition": {"help": "slurm: the partition"},
@@ -138,7 +139,8 @@ def run_launch(args: argparse.Namespace) -> Outcome:
     if isinstance(result, Run):
         return Outcome(repr(result), result.to_dict())
     if not args.submit:
-        return Outcome(f"{result!r}\nHere, submit() is --submit.", result.to_dict() | {"submitted": None})
+        text = args.terminal.shown(result, [result.to_dict()["plan"]])
+        return Outcome(f"{text}\nHere, submit() is --submit.", result.to_dict() | {"submitted": None})
     job_id = result.submit()
     return Outcome(f"Submitted {result.path} as {job_id}.", result.to_dict() | {"submitted": job_id})
 

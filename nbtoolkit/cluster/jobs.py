@@ -39,6 +39,7 @@ from nbtoolkit.events import Listener, Note
 from nbtoolkit.installing import wheels
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.rewards import is_built_in
+from nbtoolkit.planning import Plan
 from nbtoolkit.planning.ranks import idle_warning, refuse_one_device
 from nbtoolkit.planning.starting import template_text
 from nbtoolkit.pretrained import hub
@@ -235,6 +236,9 @@ class ClusterJob:
     path: Path
     _submit: Callable[[Path], str]
     _advice: str
+    _summary: str
+    plan: Plan | None
+    """What each process will do, if the cards are known and the model's config can be read here."""
 
     @property
     def directory(self) -> Path:
@@ -247,10 +251,11 @@ class ClusterJob:
         return self._submit(self.path)
 
     def to_dict(self) -> dict[str, str]:
-        return {name: str(getattr(self, name)) for name in ("target", "name", "path", "directory")}
+        places = {name: str(getattr(self, name)) for name in ("target", "name", "path", "directory")}
+        return places | {"plan": self._summary}
 
     def _rows(self) -> list[tuple[str, str]]:
-        return [("Name", self.name), ("File", str(self.path)), ("Next", self._advice)]
+        return [("Name", self.name), ("File", str(self.path)), ("Plan", self._summary), ("Next", self._advice)]
 
     def __repr__(self) -> str:
         return f"Job for {self.target}\n{markup.text_table(self._rows())}"

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
 from nbtoolkit.cluster.jobs import ENTRY, ClusterJob, JobSpec, matching, real_path, run_client, write_job
+from nbtoolkit.cluster.sizing import size_for_scheduler
 from nbtoolkit.common.errors import ToolkitError, count, not_one_of, refused
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.common.messages import message_of, setting
+from nbtoolkit.common.units import format_bytes, parse_bytes
 from nbtoolkit.events import Listener, Note
+from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.storage import WORKBENCH_HOME
+from nbtoolkit.planning import Ranks
 from nbtoolkit.pretrained import hub
 
 
@@ -29,6 +34,7 @@ _VENDORS = {
 }
 # One API version has had three names for the field that adds volumes: from Trainer 2.2, in 2.1 and in 2.0.
 VOLUME_FIELDS = ("runtimePatches", "podTemplateOverrides", "podSpecOverrides")
+_HF_HOME = ".cache/huggingface"
 _NODE = "node"  # What the stock runtimes call their job and its container.
 
 
@@ -48,6 +54,7 @@ def start(
     shared_memory: str = "2Gi",
     token_secret: str | None = None,
     volume_field: str = "runtimePatches",
+    machine: Machine | PathLike | None = None,
     name: str | None = None,
     directory: PathLike = "jobs",
 ) -> ClusterJob:
@@ -65,10 +72,14 @@ def start(
     if hub.is_folder(model) and not Path(model).is_relative_to(mount):
         progress(Note(f"The model {model} is not on the volume at {mount}, so the image must hold it.", "warning"))
 
-    resources = {
-        "cpu": str(count("cpus", 4 * processes if cpus is None else cpus)),
-        "memory": _checked_size("memory", f"{16 * processes}Gi" if memory is None else memory),
-    }
+    cpus = count("cpus", 4 * processes if cpus is None else cpus)
+    ram_bytes = None if memory is None else parse_bytes(_checked_size("memory", memory) + "B")
+    sizing = size_for_scheduler(spec, progress, machine, Ranks(processes, nodes), ram_bytes)
+    if sizing.plan and sizing.plan.device != "cpu" and bool(sizing.plan.machine.torch.hip) != (vendor == "amd"):
+        other = setting(f"vendor={'nvidia' if vendor == 'amd' else 'amd'!r}", verb="Pass")
+        raise ToolkitError(f"The job would ask for {vendor} GPUs, but the machine has another vendor's. " + other + ".")
+    _warn_of_a_full_volume(mount, model, sizing.download_bytes, progress)
+    resources = {"cpu": str(cpus), "memory": memory or f"{sizing.ram_gib or 16 * processes}Gi"}
     if spec.recipe.device != "cpu":
         resources[_VENDORS[vendor].resource] = str(processes)
     trainer: dict[str, object] = {
@@ -101,7 +112,7 @@ def start(
 
     path = write_job(dataclasses.replace(spec, processes=processes), jobs_folder, name, "trainjob.yaml", render)
     advice = f"The volume claim {claim!r} must be the one that is mounted at {mount}. Then call submit()."
-    return ClusterJob("kubeflow", path.parent.name, path, _submit, advice)
+    return ClusterJob("kubeflow", path.parent.name, path, _submit, advice, sizing.summary, sizing.plan)
 
 
 def _checked_name(option: str, value: object) -> str:
@@ -110,6 +121,14 @@ def _checked_name(option: str, value: object) -> str:
 
 def _checked_size(option: str, value: object) -> str:
     return matching(option, value, r"\d+(\.\d+)?[MGT]i?", "a size such as '32Gi'")
+
+
+def _warn_of_a_full_volume(mount: Path, model: str, download_bytes: int, progress: Listener) -> None:
+    """A job cannot ask for more of its volume, so this says how much the model's download needs."""
+    is_cached = (mount / _HF_HOME / "hub" / f"models--{model.replace('/', '--')}").exists()
+    if download_bytes and mount.is_dir() and not is_cached and (free := shutil.disk_usage(mount).free) < download_bytes:
+        sizes = f"{format_bytes(download_bytes)}, but the volume at {mount} has {format_bytes(free)} free"
+        progress(Note(f"The job will download {sizes}. Enlarge the volume before you submit it.", "warning"))
 
 
 def _mount_point(given: PathLike | None, jobs_folder: Path, output_dir: Path) -> Path:
@@ -139,7 +158,7 @@ def _is_root(path: Path) -> bool:
 
 def _environment(mount: Path, token_secret: str | None) -> list[dict[str, object]]:
     """The pods' variables: the Hub's cache on the volume, and the Hub's token from a Secret."""
-    variables: list[dict[str, object]] = [{"name": "HF_HOME", "value": _literal(mount / ".cache/huggingface")}]
+    variables: list[dict[str, object]] = [{"name": "HF_HOME", "value": _literal(mount / _HF_HOME)}]
     if token_secret is not None:
         secret = {"name": _checked_name("token_secret", token_secret), "key": "HF_TOKEN"}
         variables.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": secret}})

@@ -17,6 +17,7 @@ import psutil
 from nbtoolkit import hardware
 from nbtoolkit.cluster.jobs import JobSpec
 from nbtoolkit.cluster.reports import Follower
+from nbtoolkit.cluster.sizing import require_fit
 from nbtoolkit.common.files import scratch_folder, writing
 from nbtoolkit.common.stopping import signals_handled
 from nbtoolkit.events import Listener, Note, ignore
@@ -24,6 +25,7 @@ from nbtoolkit.hardware import Machine
 from nbtoolkit.hardware.choices import MASKS
 from nbtoolkit.hardware.storage import folder_warning
 from nbtoolkit.hardware.trials import child_python_path
+from nbtoolkit.planning import Occupancy, Ranks, make_plan
 from nbtoolkit.planning.ranks import devices_for, require_devices
 from nbtoolkit.runs.run import Run, TrainingInterrupted
 
@@ -40,6 +42,9 @@ def start(spec: JobSpec, progress: Listener) -> Run:
     processes = spec.processes or len(devices_for(machine, spec.recipe.device))
     spec.check_processes(processes, 1, progress)
     require_devices(machine, spec.recipe.device, processes)
+    if processes > 1:  # Each rank plans again, but only from here can another number of processes be tried.
+        plan = make_plan(spec.recipe, spec.data, machine, Occupancy(), ranks=Ranks(processes), progress=progress)
+        require_fit(plan, spec, "Nothing was started.")
     if warning := folder_warning(machine, spec.recipe.output_dir):
         progress(Note(warning, "warning"))
 

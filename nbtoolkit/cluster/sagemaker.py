@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import datetime
 import functools
 import json
+import math
 import tarfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nbtoolkit.cluster.instances import INSTANCES
 from nbtoolkit.cluster.jobs import DATA, ENTRY, RECIPE, ClusterJob, JobSpec, in_minutes, matching, real_path, write_job
+from nbtoolkit.cluster.sizing import Sizing, plan_on, size_job
 from nbtoolkit.common.errors import ToolkitError, count, flag
 from nbtoolkit.common.files import PathLike, scratch_folder
 from nbtoolkit.common.messages import joined, setting
 from nbtoolkit.events import Listener
+from nbtoolkit.hardware import Machine
+from nbtoolkit.hardware.machine import named_machine
+from nbtoolkit.planning import Ranks
 from nbtoolkit.pretrained import hub
 from nbtoolkit.recipe import Recipe
 
@@ -29,6 +37,8 @@ _ACCOUNT_OPTIONS = {
 # What stands in the request for such an option while it is not given.
 _PLACEHOLDER = "<{}>"
 _MODEL_CHANNEL = "model"
+_LEAST_DISK_GB = 100
+_SUGGESTED_INSTANCES = 2
 
 # The arguments of SageMaker's CreateTrainingJob, as JSON values.
 _Request = dict[str, Any]
@@ -46,7 +56,8 @@ def start(
     nodes: int = 1,
     hours: float = 4,
     spot: bool = False,
-    disk_gb: int = 100,
+    disk_gb: int | None = None,
+    machine: Machine | PathLike | None = None,
     name: str | None = None,
     directory: PathLike = "jobs",
 ) -> ClusterJob:
@@ -54,7 +65,9 @@ def start(
 
     Without `role`, `bucket` and `image` the job can be read but not submitted.
     """
-    spec.check_processes(spec.processes or 1, count("nodes", nodes), progress)
+    nodes = count("nodes", nodes)
+    matching("instance_type", instance_type, r"ml\.[\w.-]+", "like 'ml.g5.2xlarge'")
+    disk_gb = None if disk_gb is None else count("disk_gb", disk_gb)
     role = _checked_or_placeholder("role", role)
     bucket = _checked_or_placeholder("bucket", bucket)
     image = _checked_or_placeholder("image", image)
@@ -63,13 +76,14 @@ def start(
     stopping_condition = {"MaxRuntimeInSeconds": seconds}
     if flag("spot", spot):
         stopping_condition["MaxWaitTimeInSeconds"] = 2 * seconds
+    sizing = _size(spec, progress, instance_type, machine, nodes)
     settings = {
         "RoleArn": role,
         "AlgorithmSpecification": {"TrainingImage": image, "TrainingInputMode": "File"},
         "ResourceConfig": {
-            "InstanceType": matching("instance_type", instance_type, r"ml\.[\w.-]+", "like 'ml.g5.2xlarge'"),
-            "InstanceCount": int(nodes),
-            "VolumeSizeInGB": count("disk_gb", disk_gb),
+            "InstanceType": instance_type,
+            "InstanceCount": nodes,
+            "VolumeSizeInGB": _volume_gb(spec, instance_type, disk_gb, sizing),
         },
         "EnableManagedSpotTraining": spot,
         "StoppingCondition": stopping_condition,
@@ -98,7 +112,57 @@ def start(
     path = write_job(spec, real_path("directory", directory), name, "request.json", render)
     missing = _missing_options(path.read_text(encoding="utf-8"))
     advice = missing or "submit() uploads the job and starts it, at your cost."
-    return ClusterJob("sagemaker", path.parent.name, path, functools.partial(_submit, region=region), advice)
+    submit = functools.partial(_submit, region=region)
+    return ClusterJob("sagemaker", path.parent.name, path, submit, advice, sizing.summary, sizing.plan)
+
+
+def _size(
+    spec: JobSpec, progress: Listener, instance_type: str, machine: Machine | PathLike | None, nodes: int
+) -> Sizing:
+    """Plan the job for its instance type. `machine` describes one that is not known."""
+    if machine is None and instance_type in INSTANCES:
+        machine = INSTANCES[instance_type].machine
+    node = None if machine is None else named_machine(machine, devices=spec.processes or 1)
+    ranks = Ranks(_processes(spec, node), nodes, is_job=True)
+    spec.check_processes(ranks.per_node, nodes, progress)
+    if node:
+        node = dataclasses.replace(node, label=instance_type, free_disk_bytes=None)
+    way_out = functools.partial(_instances_that_fit, spec, nodes)
+    return size_job(spec, progress, node, ranks, cards_are_known=node is not None, way_out=way_out)
+
+
+def _processes(spec: JobSpec, node: Machine | None) -> int:
+    """The processes on each instance: as asked, or one for each GPU."""
+    return spec.processes or (len(node.devices) if node else 0) or 1
+
+
+def _instances_that_fit(spec: JobSpec, nodes: int) -> str:
+    """A sentence that names the instance types with the least GPU memory on which the job runs without offload."""
+    machines = {name: instance.machine for name, instance in INSTANCES.items()}
+    names: list[str] = []
+    for name, node in sorted(machines.items(), key=lambda item: sum(gpu.total_bytes for gpu in item[1].devices)):
+        with contextlib.suppress(ToolkitError):
+            plan = plan_on(spec, node, Ranks(_processes(spec, node), nodes, is_job=True))
+            if plan.fits and not plan.offload:
+                names.append(setting(f"instance_type={name!r}"))
+        if len(names) == _SUGGESTED_INSTANCES:
+            break
+    return " It fits with " + joined(" or ", names) + "." if names else ""
+
+
+def _volume_gb(spec: JobSpec, instance_type: str, asked: int | None, sizing: Sizing) -> int:
+    """The size of the volume to ask for. A job that would fill its disk is refused."""
+    needed = math.ceil(sizing.disk_bytes / 10**9)
+    instance = INSTANCES.get(instance_type)
+    room = instance.disk_gb if instance else asked or needed
+    if needed > room and not spec.force:
+        way_out = (
+            "Choose a larger " + setting("instance_type") if instance else setting(f"disk_gb={needed}", verb="Pass")
+        )
+        raise ToolkitError(
+            f"The model and the checkpoints need {needed} GB of disk, and the job would have {room}. " + way_out + "."
+        )
+    return asked or max(_LEAST_DISK_GB, min(needed, room))
 
 
 def _checked_or_placeholder(option: str, value: str | None) -> str:

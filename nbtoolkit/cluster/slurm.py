@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from nbtoolkit.cluster.jobs import ENTRY, ClusterJob, JobSpec, in_minutes, matching, real_path, run_client, write_job
+from nbtoolkit.cluster.sizing import size_for_scheduler
 from nbtoolkit.common.errors import count, refused
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.events import Listener
+from nbtoolkit.hardware import Machine
+from nbtoolkit.planning import Ranks
 
 _CORES_PER_PROCESS = 7  # LUMI's 56 usable cores over its 8 GPUs.
 # How long before the time limit the run is told to save and stop, unless that is over half of the limit.
@@ -51,6 +55,7 @@ def start(
     directives: Sequence[str] = (),
     setup: Sequence[str] = (),
     python: str | Sequence[str] = sys.executable,
+    machine: Machine | PathLike | None = None,
     name: str | None = None,
     directory: PathLike = "jobs",
 ) -> ClusterJob:
@@ -75,12 +80,16 @@ def start(
         "signal": f"B:USR1@{saving_seconds}",
         "output": "slurm-%j.out",
     }
-    sbatch_options = [f"--{key}={value}" for key, value in settings.items() if value is not None]
-    sbatch_options += [_checked_directive(directive) for directive in _as_texts("directives", directives)]
+    further_options = [_checked_directive(directive) for directive in _as_texts("directives", directives)]
     setup_commands = _as_texts("setup", setup)
     interpreter = _as_texts("python", python)
     if not interpreter or "" in interpreter:
         raise refused("python", python, "an interpreter's path, or the words of a command that starts one")
+    sizing = size_for_scheduler(spec, progress, machine, Ranks(processes, nodes), _in_bytes(memory))
+    # Slurm takes only one of --mem, --mem-per-cpu and --mem-per-gpu.
+    if sizing.plan and memory is None and not any(re.match(r"--mem(=|-per-)", option) for option in further_options):
+        settings["mem"] = f"{sizing.ram_gib}G"
+    sbatch_options = [f"--{key}={value}" for key, value in settings.items() if value is not None] + further_options
 
     def render(folder: Path) -> str:
         lines = ["#!/bin/bash", f"#SBATCH --job-name={folder.name}"]
@@ -93,7 +102,16 @@ def start(
 
     spec = dataclasses.replace(spec, processes=processes)
     path = write_job(spec, real_path("directory", directory), name, "job.sbatch", render)
-    return ClusterJob("slurm", path.parent.name, path, _submit, "Submit it with submit(), or with sbatch.")
+    advice = "Submit it with submit(), or with sbatch."
+    return ClusterJob("slurm", path.parent.name, path, _submit, advice, sizing.summary, sizing.plan)
+
+
+def _in_bytes(memory: str | None) -> int | None:
+    """A value of --mem, which counts MiB unless it has a unit. None for 0, which asks for all of a node's."""
+    if memory is None:
+        return None
+    number, unit = (memory, "M") if memory.isdigit() else (memory[:-1], memory[-1])
+    return int(number) << 10 * (1 + "KMGT".index(unit)) or None
 
 
 def _checked_name(option: str, value: object) -> str:

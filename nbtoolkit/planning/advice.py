@@ -86,13 +86,13 @@ class Advisor:
     # Remedies
 
     def _other_settings(self) -> Iterator[str]:
-        """Changes to the recipe. Of each kind, the mildest that fits."""
-        kinds = [self._ways_to_auto(), [{"memory_limit": None}], [{"fast": True}]]
+        """Changes to the recipe. Several go together only where none is enough by itself."""
+        *one_at_a_time, all_at_once = self._ways_to_auto()
+        to_auto = list(filter(self._fitting, one_at_a_time)) or list(filter(self._fitting, [all_at_once]))
+        others: list[Changes] = [{"memory_limit": None}, {"fast": True}]
         if self.chosen.settings.dtype == "fp32":
-            kinds.append([{"dtype": "bf16"}])
-        for kind in kinds:
-            if changes := next(filter(self._fitting, kind), None):
-                yield _in_words(changes)
+            others.append({"dtype": "bf16"})
+        yield from map(_in_words, [*to_auto, *filter(self._fitting, others)])
 
         lower_ranks: list[Changes] = [{"lora_rank": rank} for rank in _LOWER_RANKS if rank < self.recipe.lora_rank]
         found = [self._with_longest_rows({}), next(filter(self._fitting, lower_ranks), None)]
@@ -104,7 +104,7 @@ class Advisor:
         """Leaving one explicit value to the plan, and then all of them."""
         names = [name for name in (*FITTED, "dtype", "attention", "device") if getattr(self.recipe, name) != "auto"]
         one_at_a_time: list[Changes] = [{name: "auto"} for name in names]
-        return [*one_at_a_time, dict.fromkeys(names, "auto")] if len(names) > 1 else one_at_a_time
+        return [*one_at_a_time, dict.fromkeys(names, "auto")]
 
     def _with_longest_rows(self, changes: Changes) -> Changes | None:
         """These changes with the longest `max_length` that fits. None if there is no such length."""
@@ -127,9 +127,11 @@ class Advisor:
         if ranks.are_running:
             return
         cards = len(devices_for(self.machine, "cpu" if self.chosen.settings.on_cpu else "auto"))
+        # A change to the recipe comes along if it frees the cards, or if it would not do by itself.
+        ways: list[Changes] = [{"device": "auto"} if ":" in self.recipe.device else {}]
+        ways += [changes for changes in self._ways_to_auto() if changes and not self._fitting(changes)]
         for counts in (range(ranks.per_node + 1, cards + 1), range(ranks.per_node - 1, 0, -1)):
-            # A change to the recipe is added only if it would not do by itself.
-            for changes in [{}, *(changes for changes in self._ways_to_auto() if not self._fitting(changes))]:
+            for changes in ways:
                 tried = ((count, self._fitting(changes, ranks=replace(ranks, per_node=count))) for count in counts)
                 if found := next(((count, fitted) for count, fitted in tried if fitted), None):
                     yield (_in_words(changes) + " and " if changes else "") + self._launch_in_words(*found)

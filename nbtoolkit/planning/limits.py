@@ -74,7 +74,7 @@ class Allowance:
 
     def device_to_plan_for(self, requested: str) -> str:
         """The recipe's device. For several processes it is the card with the least room, which all must fit."""
-        if not self.ranks.are_yet_to_start:
+        if not self.ranks.are_yet_to_start or self.ranks.world_size == 1:
             return requested
         devices = require_devices(self.machine, requested, self.ranks.per_node)
         return requested if devices == ["cpu"] else min(devices, key=self._free_bytes)

@@ -132,7 +132,7 @@ class Planner:
             warnings.append(hardware.cpu_fallback_warning(self.machine))
         if self.ranks.are_yet_to_start:
             warnings.append(idle_warning(recipe.batch_size, self.ranks.world_size))
-        elif recipe.sharding is True and self.ranks.world_size == 1 and not self.ranks.are_running:
+        if recipe.sharding is True and self.ranks.world_size == 1 and not self.ranks.are_running:
             warnings.append(setting("sharding=True") + " has no effect in one process. It takes `launch` with several.")
         if settings.sharding and method_named(recipe.method).uses_rewards:
             warnings.append("Sharded layers are gathered for each token that the model writes, so answers come slowly.")
@@ -230,7 +230,7 @@ class Planner:
             "lora_targets": targets.reason,
             "fast": fast_reason,
         }
-        if self.ranks.are_yet_to_start and device != "cpu":
+        if self.ranks.world_size > 1 and not self.ranks.are_running and device != "cpu":
             name = machine.device(device).name
             reasons["device"] = f"Each process has a GPU of its own. None has less free memory than this {name}."
         is_unfused_sdpa = attention.value == "sdpa" and not backend.efficient_sdpa

@@ -26,6 +26,8 @@ class Ranks:
     nodes: int = 1
     are_running: bool = False
     """Whether the planning process is one of them. Then the recipe names its device, and they hold RAM already."""
+    is_job: bool = False
+    """Whether they are those of a cluster job."""
     reserve_cards: bool = False
     """Whether a scheduler gives a node only one card for each process, so that a lone one cannot split the layers."""
 
@@ -36,7 +38,7 @@ class Ranks:
     @property
     def are_yet_to_start(self) -> bool:
         """Whether they will be new processes, which cannot use the memory that the planning one holds."""
-        return (self.world_size > 1 or self.reserve_cards) and not self.are_running
+        return (self.world_size > 1 or self.is_job) and not self.are_running
 
 
 ALONE = Ranks()

@@ -53,8 +53,9 @@ def reference(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
-def write(tmp_path):
-    """`write(target, **options)` writes a job for a Hub model, which is not looked up."""
+def write(monkeypatch):
+    """`write(target, **options)` writes a job, by default for a Hub model that is out of reach."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
     def launch(target, recipe="org/model", **options):
         return nbt.launch(recipe, tiny.colour_rows(4), target=target, **{"progress": None, **options})

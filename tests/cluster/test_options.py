@@ -82,7 +82,7 @@ def test_the_command_line_has_every_option():
     assert set(training_commands.CLUSTER_OPTIONS) == options
 
 
-def test_the_command_submits_only_when_asked(stand_in, capsys):
+def test_the_command_submits_only_when_asked(write, stand_in, capsys):
     stand_in("sbatch", "touch submitted; echo '41;cluster'")
     nbt.load_data(tiny.colour_rows(), progress=None).save("rows.jsonl")
     command = ["launch", "org/model", "rows.jsonl", "--target=slurm", "--nodes=2", "--batch-size=16", "--json"]

@@ -11,3 +11,10 @@ def mistral_7b(folder, **overrides):
         json.dumps({"model_type": "mistral", "dtype": "bfloat16"} | sizes | heads | overrides)
     )
     return str(folder)
+
+
+def llama(folder, size):
+    """Llama 3.1 with "8B" or "70B" parameters."""
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    sizes = dict(zip(names, {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}[size], strict=True))
+    return mistral_7b(folder, model_type="llama", vocab_size=128256, max_position_embeddings=131072, **sizes)

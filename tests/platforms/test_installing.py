@@ -137,9 +137,9 @@ def test_it_asks_for_a_restart_when_a_loaded_package_had_to_be_upgraded(environm
     succeeded(environment.run_cell(before="import tomli_w", after=""))
 
 
-def test_a_cluster_node_installs_into_a_python_that_is_marked_as_the_systems(environment):
+def test_a_cluster_node_installs_into_a_python_that_is_marked_as_the_systems(environment, tiny_model):
     """PEP 668. pip overlooks the mark in a virtual environment, so a start-up file hides that this is one."""
-    job = nbt.launch(nbt.Recipe("org/model"), colours(), target="kubeflow", progress=None)
+    job = nbt.launch(nbt.Recipe(tiny_model()), colours(), target="kubeflow", progress=None)
     (job.directory / "needs.txt").write_text("lacking\n")
     small_wheel(environment.variables["PIP_FIND_LINKS"], "lacking", "1")
     Path("EXTERNALLY-MANAGED").touch()
