@@ -42,6 +42,7 @@ _PUBLIC = {
         "quantize",
         "save_code",
         "sweep",
+        "synthesize",
         "train",
         "trainer_arguments",
     ],

@@ -110,6 +110,38 @@ def load_data(
         )
 
 
+@_clearing_frames
+def synthesize(
+    source: object,
+    teacher: Model | Endpoint,
+    rows: int | None = None,
+    output_dir: PathLike = "runs",
+    *,
+    labels: Iterable[object] | None = None,
+    kind: str = "auto",
+    max_new_tokens: int = 1024,
+    progress: ProgressOption = "auto",
+    **reading: Any,
+) -> Data:
+    """Have a `teacher` write training rows. The Data has each row's `provenance`, and counts what was `dropped`.
+
+    source: documents (a file, a folder or a list of files), prompts without answers, or examples with answers.
+    rows: how many to make. The default covers the documents once, answers all prompts, or writes 100 examples.
+    output_dir: where the teacher's answers are kept, so that the same call asks for none of them again.
+    labels: for prompts, the answers among which the teacher picks.
+    kind: "documents", "prompts" or "examples", where the source would be taken for another.
+    max_new_tokens: an answer to a prompt is dropped if it does not end within so many.
+    reading: arguments of `load_data`, such as `prompt` for the prompts' column, or `system`.
+
+    >>> rows = nbt.synthesize("handbook/", nbt.Endpoint("http://localhost:11434/v1", "granite4"), rows=500)
+    """
+    from nbtoolkit.synthesis.making import Order
+
+    order = Order(source, rows, labels, kind, max_new_tokens, reading)
+    with listening(progress) as listener:
+        return order.filled_by(teacher, output_dir, listener)
+
+
 def plan(
     recipe: Recipe | str,
     data: Data | None = None,

@@ -59,6 +59,10 @@ losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entr
 assert losses[-1] < losses[0] and model.device == setup.device
 assert getattr(model, "is_loaded_in_4bit", False) == ("nf4" in panel.quantization.available)
 """,
+    "09": """
+assert len(test_data) and {row.group for row in test_data.provenance} <= {row.group for row in train_data.provenance}
+assert name in (run.adapter_path / "README.md").read_text(encoding="utf-8") and "judged" in evaluation.scores
+""",
 }
 # What only a real model gives.
 REAL_CHECKS = {
@@ -71,6 +75,14 @@ assert not hopeless.fits
     "08": """assert all(json.loads(answer(question))["team"] in PROBLEMS for question in questions)""",
 }
 
+_STAND_IN_TEACHER = f"""
+import contextlib, sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+from tests import endpoints
+from tests.synthesis import common
+servers = contextlib.ExitStack()
+url = servers.enter_context(endpoints.serving(common.teacher)).url
+"""
 # What would take minutes and is measured elsewhere: by `make demo`, or in benchmarks/method_results.py.
 REAL_EDITS = {
     "01": {'epochs="auto",': 'epochs="auto", max_steps=50,'},
@@ -82,6 +94,11 @@ REAL_EDITS = {
         "(model, test_data)": "(model, test_data[:4], forgetting=False)",
     },
     "08": {"max_steps=40": "max_steps=15"},
+    "09": {
+        'url = os.getenv("TEACHER_URL")': _STAND_IN_TEACHER,
+        "epochs=8": "max_steps=2, verify=False",
+        "test_data, judge=teacher, max_new_tokens=32": "test_data[:6], judge=teacher, max_new_tokens=4",
+    },
 }
 QUICK_EDITS = REAL_EDITS | {
     "01": {

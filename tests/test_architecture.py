@@ -13,7 +13,7 @@ ROOT = Path(nbtoolkit.__file__).parent
 # A package imports only from those before it.
 LAYERS = [
     *("common", "events", "recipe", "installing", "pretrained", "hardware", "data", "adapters", "step", "methods"),
-    *("planning", "model", "evaluation", "runs", "training", "exporters", "cluster", "widgets"),
+    *("planning", "model", "synthesis", "evaluation", "runs", "training", "exporters", "cluster", "widgets"),
     *("pipeline", "self_check", "cli", "__main__"),
 ]
 DRAWING = {"ipywidgets", "matplotlib", "traitlets", "IPython"}

@@ -17,7 +17,7 @@ from tests import pipeline, tiny
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks" / "README.md"]
 # These need a service or several processes. Their own tests run the same calls against stand-ins.
-NOT_RUN = {"launch", "push_to_hub", "use_drive", "selftest"}
+NOT_RUN = {"launch", "push_to_hub", "use_drive", "selftest", "synthesize"}
 
 
 def without_code(page):

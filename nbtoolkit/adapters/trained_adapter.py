@@ -58,6 +58,8 @@ class TrainedAdapter:
     """Whether any row had several user's messages. None if that is not known."""
     longest_row: int | None = None
     """In tokens, over this stage and the earlier ones. A server needs a context of at least that."""
+    teachers: tuple[str, ...] = ()
+    """The models that wrote any of the rows, in this stage or an earlier one."""
 
     # Storing
 
@@ -88,6 +90,7 @@ class TrainedAdapter:
             kinds=kinds,
             multi_turn=record.get("multi_turn"),
             longest_row=longest_row if isinstance(longest_row, int) else None,
+            teachers=tuple(record.get("teachers", ())),
         )
 
     def prompting_record(self) -> dict[str, JsonValue]:
@@ -99,6 +102,7 @@ class TrainedAdapter:
             "row_kinds": dataclasses.asdict(self.kinds),
             "multi_turn": self.multi_turn,
             "longest_row": self.longest_row,
+            "teachers": list(self.teachers),
         }
 
     def to_record(self) -> dict[str, JsonValue]:
@@ -134,6 +138,7 @@ class TrainedAdapter:
             kinds=kinds,
             multi_turn=self.multi_turn,
             longest_row=self.longest_row,
+            teachers=self.teachers,
         )
 
     # Describing
@@ -145,9 +150,10 @@ class TrainedAdapter:
         return str(template) if template and not template.is_one_column else None
 
     def card_facts(self) -> dict[str, object]:
-        """What a model card must say for the model to be prompted as in training. None means nothing to say."""
+        """What a model card says of the rows, and of how to prompt as in training. None means nothing to say."""
         template = self.prompt_template
         return {
+            "trained on model-written rows, by": ", ".join(self.teachers) or None,
             "system prompt": self.system,
             "prompt template": self.worded_template,
             "columns": template.columns if template and self.worded_template else None,

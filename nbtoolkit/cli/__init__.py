@@ -30,6 +30,7 @@ COMMANDS = {
     "plan": ("training", "resolve a recipe for a machine and say whether it fits"),
     "data": ("data", "show what would be trained on"),
     "audit": ("data", "find duplicates, contradictions, leaks and wrong labels in the data"),
+    "synthesize": ("data", "have a larger model make training rows from documents, prompts or examples"),
     "train": ("training", "fine-tune a model"),
     "generate": ("model", "answer prompts with a model or a run"),
     "evaluate": ("model", "score a run against what came before it, and against cheap baselines"),

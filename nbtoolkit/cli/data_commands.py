@@ -1,4 +1,4 @@
-"""The commands on a data file: `data` shows what would be trained on, and `audit` what is wrong with it."""
+"""The commands on data: `data` shows what would be trained on, `audit` what is wrong, and `synthesize` makes it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from nbtoolkit.cli.arguments import (
     data_from,
     flag_for,
     read_without_warnings,
+    reading_options,
     recipe_from,
 )
+from nbtoolkit.cli.teachers import add_teacher_arguments, endpoint_from
 from nbtoolkit.cli.terminal import Terminal
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, one_of
@@ -117,6 +119,34 @@ def run_audit(args: argparse.Namespace) -> Outcome:
     if found.findings and not paths:
         paragraphs.append("Nothing was changed. --output FILE saves all findings, and --cleaned FILE the other rows.")
     return Outcome("\n\n".join(paragraphs), found.to_dict())
+
+
+def add_synthesize_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", nargs="+", help="documents or their folder, or a file of prompts or of examples")
+    parser.add_argument("--output", metavar="FILE", required=True, help="the .jsonl file to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that nbtoolkit did not write")
+    parser.add_argument("--rows", type=int, metavar="N", help="how many rows to make")
+    parser.add_argument("--label", dest="labels", action="append", help="an answer to pick; the flag once for each")
+    parser.add_argument("--kind", default="auto", help="documents, prompts or examples (default: found out)")
+    parser.add_argument("--max-new-tokens", type=int, default=1024, help="for the answer to a prompt")
+    parser.add_argument("--output-dir", default="runs", metavar="DIR", help="where the teacher's answers are kept")
+    add_teacher_arguments(parser, "teacher", "writes the rows", required=True)
+    add_reading_arguments(parser)
+
+
+def run_synthesize(args: argparse.Namespace) -> Outcome:
+    from nbtoolkit.runs.evaluating import load_for_answering
+    from nbtoolkit.synthesis.making import Order, check_output
+
+    check_output(args.output, args.source)
+    endpoint = endpoint_from(args, "teacher")
+    source = args.source if len(args.source) > 1 else args.source[0]
+    order = Order(source, args.rows, args.labels, args.kind, args.max_new_tokens, reading_options(args))
+    with args.terminal.progress() as progress:
+        data = order.filled_by(endpoint or load_for_answering(args.teacher, progress), args.output_dir, progress)
+    path = data.save(args.output, overwrite=args.overwrite)
+    result = {"path": path, "rows": len(data), "dropped": data.dropped, "teachers": data.teachers}
+    return Outcome(f"{data!r}\n\nSaved {counted(len(data), 'row')} to {path}.", result | {"sample": list(data[:3])})
 
 
 def _check_flags(args: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ import math
 import numbers
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, overload
@@ -29,7 +29,7 @@ from nbtoolkit.data.places import Places
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.provenance import PROVENANCE, Provenance
 from nbtoolkit.data.records import as_text, counted, is_filled, rows_of, shortened, to_json
-from nbtoolkit.data.splitting import PromptDigests, held_out_indices
+from nbtoolkit.data.splitting import PromptDigests, held_out_indices, related_rows
 
 BATCH_ROWS = 1000
 """So many rows at a time pass between Arrow and Python."""
@@ -66,6 +66,7 @@ class Origin:
     """Whether `system=` was given, so that a row without a system prompt is meant to have none."""
     read_with: str | None = None
     """For a file on this computer: its absolute path and the arguments of `load_data`, as JSON."""
+    dropped: tuple[tuple[str, int], ...] = ()
 
     def prompting(self) -> dict[str, JsonValue]:
         """How the prompts were made, as JSON. The rows do not show that, so it is saved with them."""
@@ -199,6 +200,16 @@ class Data:
         return [Provenance.among(json.loads(line)) if line and PROVENANCE in line else None for line in lines]
 
     @functools.cached_property
+    def teachers(self) -> tuple[str, ...]:
+        """The names of the models that wrote any of the rows."""
+        return tuple(dict.fromkeys(source.teacher for source in self.provenance if source))
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many rows `synthesize` left out, for each fault."""
+        return dict(self.origin.dropped)
+
+    @functools.cached_property
     def system_prompts(self) -> Counter[str | None]:
         """How many conversations have each system prompt. Those without one count under None."""
         first_messages = (row["messages"][0] for row in self if row.get("messages"))
@@ -257,7 +268,13 @@ class Data:
         return self._take(self._permutation(seed))
 
     def split(
-        self, *, test_size: float = 0.1, seed: int = 0, stratify: bool = False, by_prompt: bool = True
+        self,
+        *,
+        test_size: float = 0.1,
+        seed: int = 0,
+        stratify: bool = False,
+        by_prompt: bool = True,
+        recall: bool = False,
     ) -> tuple[Data, Data]:
         """Split the rows into ``(train, test)``, each in file order. Rows with the same prompt stay on one side.
 
@@ -266,10 +283,22 @@ class Data:
             seed: Fixes the draw.
             stratify: Give each label the same share of the test rows as it has of all rows.
             by_prompt: False draws single rows, so that a prompt may be on both sides.
+            recall: For the rows of `synthesize`: hold out rewordings of questions that stay in training. Otherwise,
+                a question's rewordings and all rows of its passage stay on one side.
         """
         test_count = self._test_count(test_size)
         prompts = self._prompt_digests if switch("by_prompt", by_prompt) else range(len(self))
-        labels = self._labels() if switch("stratify", stratify) else None
+        labels: Sequence[Hashable] | None = self._labels() if switch("stratify", stratify) else None
+        if switch("recall", recall):
+            # Each group counts as a label, since a label always keeps a row for training.
+            labels = [getattr(source, "group", None) or prompts[row] for row, source in enumerate(self.provenance)]
+            if len(set(labels)) >= len(set(prompts)):
+                raise ToolkitError(
+                    f"To test recall, a question must be there in several wordings, and none in {self.origin.name} is. "
+                    "Only rows that were made from documents have those. Split the rows in the usual way."
+                )
+        elif by_prompt and self.teachers:
+            prompts = related_rows(prompts, self.provenance)
         test_indices = held_out_indices(self._permutation(seed), test_count, prompts, labels)
         train_indices = np.setdiff1d(np.arange(len(self)), test_indices)
         return self._take(train_indices), self._take(test_indices)
@@ -451,7 +480,12 @@ class Data:
         return [("rejected", as_text(side))]  # A cell that was not read as messages.
 
     def _footnotes(self) -> list[str]:
-        return [f"Not trained on: {self.origin.harmless}."] if self.origin.harmless else []
+        listings = {
+            "Model-written by": ", ".join(self.teachers),
+            "Dropped:": ", ".join(f"{count:,} {fault}" for fault, count in self.origin.dropped),
+            "Not trained on:": self.origin.harmless,
+        }
+        return [f"{title} {listing}." for title, listing in listings.items() if listing]
 
 
 def find_duplicates(data: Data) -> np.ndarray:

@@ -12,7 +12,7 @@ import heapq
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.chat.row_kinds import RowDict
 from nbtoolkit.data.messages import ChatMessage, is_answer, prompt_end
 from nbtoolkit.data.prompt_template import PromptTemplate
+from nbtoolkit.data.provenance import Provenance
 
 _RowGroup = list[int]
 """The indices of the rows that have one prompt."""
@@ -44,6 +45,37 @@ def held_out_indices(
     for label, group in zip(group_labels, groups, strict=True):
         groups_by_label[label].append(group)
     return np.sort(_draw_groups(groups_by_label, count, len(order)))
+
+
+def related_rows(prompts: Sequence[int], provenance: Sequence[Provenance | None]) -> list[int]:
+    """A number for each row, which it shares with those of the same prompt, its rewordings and those of its passage.
+
+    Two questions on a passage often ask for one fact. Only where that leaves nothing to hold out do passages not count.
+    """
+    keys: list[tuple[int, Hashable]] = list(enumerate(prompts))
+    for field in ("group", "passage"):
+        keys += [(row, value) for row, source in enumerate(provenance) if (value := getattr(source, field, None))]
+        first_with: dict[Hashable, int] = {}
+        linked = components(len(prompts), [(first_with.setdefault(key, row), row) for row, key in keys])
+        if field == "group" or any(linked):
+            related = linked
+    return related
+
+
+def components(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
+    """For each of `count` items, the first item that a chain of links leads to."""
+    parents = list(range(count))
+
+    def root(item: int) -> int:
+        while parents[item] != item:
+            parents[item] = parents[parents[item]]
+            item = parents[item]
+        return item
+
+    for link in links:
+        first, second = sorted(map(root, link))
+        parents[second] = first
+    return list(map(root, range(count)))
 
 
 def _grouped_by_prompt(rows: list[int], prompts: Sequence[Hashable]) -> list[_RowGroup]:

@@ -14,7 +14,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from nbtoolkit.common.errors import ToolkitError, count, positive, text
@@ -26,11 +26,10 @@ from nbtoolkit.data.messages import THINK, THINK_END, ChatMessage
 from nbtoolkit.data.records import as_text, shortened, to_json
 from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.installing import features
+from nbtoolkit.model.generation import Conversation
 
 if TYPE_CHECKING:
     from openai import APIStatusError, AsyncOpenAI
-
-    from nbtoolkit.model.generation import Conversation
 
 _SENT_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type"}
 # These statuses, and those from 500 on, may be about one request alone. Any other would meet all requests.
@@ -45,13 +44,12 @@ _POLL_SECONDS = 0.05
 class NoAnswer(Answer):
     """The empty answer to a request that failed. It is not kept, so that the same call asks again."""
 
-    cause = ""
+    def __new__(cls, cause: str) -> NoAnswer:
+        return super().__new__(cls)
 
-    @classmethod
-    def because(cls, cause: str) -> NoAnswer:
-        answer = cls()
-        answer.cause = cause
-        return answer
+    def __init__(self, cause: str) -> None:
+        super().__init__()
+        self.cause = cause
 
 
 def check_failures(answers: Sequence[Answer], progress: Listener) -> None:
@@ -63,14 +61,25 @@ def check_failures(answers: Sequence[Answer], progress: Listener) -> None:
         progress(Note(f"{len(causes):,} of {len(answers):,} requests got no answer. " + causes[0], "warning"))
 
 
-@dataclass(frozen=True)
-class Manner:
-    """How all conversations of a call are to be answered."""
+class Manner(NamedTuple):
+    """How a conversation is to be answered."""
 
     schema: JsonObject | None = None
     temperature: float = 0
     top_p: float = 1
     seed: int | None = None
+
+
+class Query(NamedTuple):
+    """One request. Its `limit` is in tokens."""
+
+    conversation: Conversation
+    limit: int
+    manner: Manner = Manner()
+
+
+Keep = Callable[[int, Answer], None]
+"""Gets a query's index and its answer, as soon as that has come."""
 
 
 @dataclass(frozen=True)
@@ -107,41 +116,32 @@ class Endpoint:
 
     def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
         """The likeliest answer to each conversation. One that fails gets a `NoAnswer`, unless all of them do."""
-        answers = self.ask(conversations, limits, Manner(), progress)
+        answers = self.ask(list(map(Query, conversations, limits)), progress)
         check_failures(answers, progress)
         return answers
 
-    def ask(
-        self,
-        conversations: Sequence[Conversation],
-        limits: Sequence[int],
-        manner: Manner,
-        progress: Listener,
-        keep: Callable[[int, Answer], None] = lambda index, answer: None,
-    ) -> list[Answer]:
-        """The answer to each conversation, or a `NoAnswer`. `keep` gets each one as it comes, in another thread."""
-        if not conversations:
-            return []
+    def ask(self, queries: Sequence[Query], progress: Listener, keep: Keep = lambda *_: None) -> list[Answer]:
+        """The answer to each query, or a `NoAnswer`. `keep` is called in another thread."""
         features.require("openai", "An Endpoint")
-        if manner.schema is not None:
+        if any(query.manner.schema is not None for query in queries):
             features.require("jsonschema", "A schema for an Endpoint")
-        session = _Session(self, manner, keep)
+        session = _Session(self, keep)
         # A notebook's thread has an event loop already, and must stay free to draw and to take an interrupt.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             try:
-                job = pool.submit(asyncio.run, session.run(conversations, limits))
+                job = pool.submit(asyncio.run, session.run(queries))
                 shown = -1
                 while not concurrent.futures.wait([job], _POLL_SECONDS).done:
                     if shown != len(session.answers):
                         shown = len(session.answers)
-                        progress(Progress("Generating", shown, len(conversations)))
+                        progress(Progress("Generating", shown, len(queries)))
             finally:
                 session.stop.set()
         job.result()
-        progress(Progress("Generating", len(conversations), len(conversations)))
+        progress(Progress("Generating", len(queries), len(queries)))
         if left_out := sorted(session.refused_fields - {"max_tokens"}):
             progress(Note(f"{self.model} takes no {' or '.join(left_out)}, so its own default holds.", "warning"))
-        return [session.answers[index] for index in range(len(conversations))]
+        return [session.answers[index] for index in range(len(queries))]
 
 
 def _checked_url(url: object) -> str:
@@ -186,24 +186,23 @@ def _key_in(variable: str | None) -> str:
 class _Session:
     """The requests of one call. `run` fills `answers`, and drops the open requests as soon as `stop` is set."""
 
-    def __init__(self, endpoint: Endpoint, manner: Manner, keep: Callable[[int, Answer], None]) -> None:
+    def __init__(self, endpoint: Endpoint, keep: Keep) -> None:
         self.answers: dict[int, Answer] = {}
         self.stop = threading.Event()
         self.refused_fields: set[str] = set()
         self._endpoint = endpoint
-        self._manner = manner
         self._keep = keep
         self._key = _key_in(endpoint.key_variable)
 
-    async def run(self, conversations: Sequence[Conversation], limits: Sequence[int]) -> None:
+    async def run(self, queries: Sequence[Query]) -> None:
         import openai
 
         endpoint = self._endpoint
-        waiting = enumerate(zip(conversations, limits, strict=True))
+        waiting = enumerate(queries)
 
         async def work(client: AsyncOpenAI) -> None:
-            for index, (conversation, limit) in waiting:
-                self.answers[index] = answer = await self._answer(client, conversation, limit)
+            for index, query in waiting:
+                self.answers[index] = answer = await self._answer(client, query)
                 neighbours = (self.answers.get(index - back) for back in range(_FAILURES_IN_A_ROW))
                 if not isinstance(answer, NoAnswer):
                     self._keep(index, answer)
@@ -241,16 +240,16 @@ class _Session:
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
-    async def _answer(self, client: AsyncOpenAI, conversation: Conversation, limit: int) -> Answer:
+    async def _answer(self, client: AsyncOpenAI, query: Query) -> Answer:
         import openai
 
         url = self._endpoint.url
-        body = self._body(conversation, limit)
+        body = self._body(query)
         try:
-            return self._read(await client.post("/chat/completions", body=body, cast_to=str))
+            return self._read(await client.post("/chat/completions", body=body, cast_to=str), query.manner.schema)
         except openai.APITimeoutError:
             advice = if_offered("timeout", " Raise the Endpoint's " + setting("timeout") + " or lower its concurrency.")
-            return NoAnswer.because(f"{url} did not answer within {self._endpoint.timeout:g} s." + advice)
+            return NoAnswer(f"{url} did not answer within {self._endpoint.timeout:g} s." + advice)
         except openai.APIConnectionError as error:
             cause = self._quoted(error.__cause__ or error)
             problem = f"Cannot reach {url}: {cause}. Check the address, and that the server runs."
@@ -258,14 +257,14 @@ class _Session:
             # OpenAI's reasoning models refuse these fields, and name the one at fault.
             if error.param in body.keys() & {"max_tokens", "temperature", "top_p"} and "unsupported" in str(error.code):
                 self.refused_fields.add(str(error.param))
-                return await self._answer(client, conversation, limit)
+                return await self._answer(client, query)
             problem = self._explained(error)
             if error.status_code in _ABOUT_ONE_REQUEST or error.status_code >= 500:
-                return NoAnswer.because(problem)
+                return NoAnswer(problem)
         raise ToolkitError(problem)  # Out here, it has no link to the client's error, which may quote the key.
 
-    def _body(self, conversation: Conversation, limit: int) -> JsonObject:
-        manner = self._manner
+    def _body(self, query: Query) -> JsonObject:
+        conversation, limit, manner = query
         schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": manner.schema}}
         body = {
             "model": self._endpoint.model,
@@ -279,7 +278,7 @@ class _Session:
         }
         return {name: value for name, value in body.items() if value is not None and name not in self.refused_fields}
 
-    def _read(self, reply: str) -> Answer:
+    def _read(self, reply: str, schema: JsonObject | None) -> Answer:
         """The answer in a server's reply. Under a schema, it fits or was cut."""
         if len(self._key) >= _SHORTEST_SECRET:
             reply = reply.replace(self._key, "[key]")
@@ -295,17 +294,21 @@ class _Session:
             calls = with_parsed_arguments({"tool_calls": message.get("tool_calls") or []})["tool_calls"]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = f"{self._endpoint.url} is no OpenAI-style API: it replied {self._quoted(reply)!r}."
-            return NoAnswer.because(problem + " Check the address, which usually ends in /v1.")
+            return NoAnswer(problem + " Check the address, which usually ends in /v1.")
         was_cut = choice.get("finish_reason") == "length"
-        if choice.get("finish_reason") == "content_filter" or message.get("refusal"):
+        was_refused = choice.get("finish_reason") == "content_filter" or bool(message.get("refusal"))
+        if was_refused:
             content = ""
-        elif self._manner.schema is not None:
+        elif schema is not None:
             content = re.sub(r"\A```(?:json)?\s*|\s*```\Z", "", content)
-            if not (was_cut or fits(content, self._manner.schema)):
+            if _fits(content, schema):
+                was_cut = was_cut and content[-1].isdigit()  # Only a number can look whole without being so.
+            elif not was_cut:
                 problem = f"The answer of {self._endpoint.model} does not fit the schema: {self._quoted(content)!r}."
-                return NoAnswer.because(problem + " The server must support a response_format of json_schema.")
+                return NoAnswer(problem + " The server must support a response_format of json_schema.")
         answer = Answer(f"{THINK}{reasoning}{THINK_END}{content}" if reasoning else content)
-        answer.reasoning, answer.content, answer.tool_calls, answer.was_cut = reasoning, content, calls, was_cut
+        answer.reasoning, answer.content, answer.tool_calls = reasoning, content, calls
+        answer.was_cut, answer.was_refused = was_cut, was_refused
         return answer
 
     def _explained(self, error: APIStatusError) -> str:
@@ -332,7 +335,7 @@ class _Session:
         return shortened("".join(filter(str.isprintable, " ".join(words.split()))), width=300).rstrip(".")
 
 
-def fits(content: str, schema: JsonObject) -> bool:
+def _fits(content: str, schema: JsonObject) -> bool:
     """Whether a text is JSON of this schema. A reference to another document is not fetched, and fits nothing."""
     import jsonschema
     import referencing.exceptions

@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
+import itertools
 import json
-import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +20,10 @@ from nbtoolkit.common.errors import ToolkitError, count, refused
 from nbtoolkit.common.files import PathLike, user_path, writing
 from nbtoolkit.data.chat.answers import Answer
 from nbtoolkit.data.messages import say
-from nbtoolkit.data.records import counted, to_json
+from nbtoolkit.data.records import to_json
 from nbtoolkit.events import Event, Listener, Note, Progress
 from nbtoolkit.model import prompt_forms
-from nbtoolkit.model.endpoint import Endpoint, Manner, NoAnswer, check_failures, fits
+from nbtoolkit.model.endpoint import Endpoint, Keep, Manner, NoAnswer, Query, check_failures
 from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Conversation, ModelResponder
 from nbtoolkit.model.handle import Model
 from nbtoolkit.model.labels import Label, listed_labels
@@ -34,13 +34,14 @@ from nbtoolkit.step.decoding import Sampler
 ANSWERS_FOLDER = "teacher-answers"
 CHARACTERS_PER_TOKEN = 4
 _FORMAT = 1
-_PARTS = ("reasoning", "content", "tool_calls", "was_cut")
+_PARTS = ("reasoning", "content", "tool_calls", "was_cut", "was_refused")
 # A Model answers so many conversations between two writes to the disk.
 _BATCH = 16
 # From so many requests on, a job is announced.
 _LONG_JOB = 10
 # A teacher that was cut short after reasoning is asked again with so many more tokens.
 _ROOM_TO_REASON = 4096
+_CANNOT_TAKE = "A prompt is too long for the model, or its chat template refuses it."
 
 
 class Cost(NamedTuple):
@@ -54,22 +55,32 @@ class Cost(NamedTuple):
 class Teacher:
     """A Model or an Endpoint as a Responder whose answers are kept in `output_dir`. With None, they are not kept.
 
-    It reserves a Model while it asks. `role` is the argument that errors name, such as "judge".
+    It reserves a Model while it asks, unless that `is_reserved` by the caller. Without `adapter`, a Model's base
+    answers. `role` is the argument that errors name, such as "judge".
     """
 
-    def __init__(self, source: object, output_dir: PathLike | None, *, role: str = "teacher") -> None:
+    def __init__(
+        self,
+        source: object,
+        output_dir: PathLike | None,
+        *,
+        role: str = "teacher",
+        adapter: bool = True,
+        is_reserved: bool = False,
+    ) -> None:
         if not isinstance(source, Model | Endpoint):
             raise refused(role, source, "a Model from load or load_run, or an Endpoint(url, model)")
         self.source = source
         self.name = shown_name(source.model if isinstance(source, Endpoint) else source.plan.model)
         """For cards and reports. It has neither an address nor a private path."""
-        if isinstance(source, Model) and source.has_adapter:
+        if isinstance(source, Model) and source.has_adapter and adapter:
             self.name += " with an adapter"
-        self.digest = _digest(_identity(source))[:16]
+        self.digest = _digest(_identity(source, adapter))[:16]
         """Differs between teachers that may answer differently."""
         folder = None if output_dir is None else user_path(output_dir, "a folder") / ANSWERS_FOLDER / self.digest
         self._kept = _KeptAnswers(folder)
         self._has_answered = False
+        self._ask = source.ask if isinstance(source, Endpoint) else partial(_ask_model, source, adapter, is_reserved)
 
     def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
         """The likeliest answer to each conversation, as a Responder gives it."""
@@ -80,25 +91,23 @@ class Teacher:
         conversations: Sequence[Conversation],
         limits: Sequence[int],
         progress: Listener,
-        manner: Manner = Manner(),  # noqa: B008 (it is frozen)
+        manner: Manner | list[Manner] = Manner(),  # noqa: B008 (it is a tuple)
         *,
         task: str = "Generating",
         then: Cost | None = Cost(),  # noqa: B008
     ) -> list[Answer]:
         """The answer to each conversation. Under a schema, its `content` fits unless it is empty or `was_cut`.
 
-        A request that fails gets a `NoAnswer`. It raises if the teacher has not given any answer at all.
-
-        Args:
-            task: The title of the progress bar.
-            then: What each request leads to later, for the note on a long job's size. None leaves that note out.
+        A request that fails gets a `NoAnswer`. It raises if the teacher has not given any answer at all. `task` is the
+        progress bar's title. `then` is what each request leads to, for the note on a long job; None leaves that out.
         """
-        answers = self._kept_or_asked(conversations, limits, progress, manner, task, then)
+        manners = manner if isinstance(manner, list) else itertools.repeat(manner)
+        queries = list(map(Query, conversations, limits, manners))
+        answers = self._kept_or_asked(queries, progress, task, then)
         # Some services hide the reasoning, so that nothing at all has come when the tokens run out.
-        only_reasoned = [at for at, each in enumerate(answers) if each.was_cut and (each.reasoning or not each)]
-        longer = [limits[at] + _ROOM_TO_REASON for at in only_reasoned]
-        again = self._kept_or_asked([conversations[at] for at in only_reasoned], longer, progress, manner, task, Cost())
-        for at, answer in zip(only_reasoned, again, strict=True):
+        cut = [at for at, answer in enumerate(answers) if answer.was_cut and (answer.reasoning or not answer)]
+        longer = [queries[at]._replace(limit=limits[at] + _ROOM_TO_REASON) for at in cut]
+        for at, answer in zip(cut, self._kept_or_asked(longer, progress, task, Cost()), strict=True):
             answers[at] = answer
         return answers
 
@@ -113,61 +122,44 @@ class Teacher:
             *earlier, last = conversation.messages
             asked.append(Conversation([*earlier, say("user", instruction + last["content"])]))
         manner = Manner(object_schema(label={"type": "string", "enum": list(labels)}))
-        limit = 32 + max(len(json.dumps(label)) for label in labels)
+        limit = 128 + max(len(json.dumps(label)) for label in labels)
         answers = self.ask(asked, [limit] * len(asked), progress, manner, task=task)
-        return [
-            Label(json.loads(answer.content)["label"]) if answer.content and not answer.was_cut else answer
-            for answer in answers
-        ]
+        return [Label(json.loads(a.content)["label"]) if a.content and not a.was_cut else a for a in answers]
 
-    def _kept_or_asked(
-        self,
-        conversations: Sequence[Conversation],
-        limits: Sequence[int],
-        progress: Listener,
-        manner: Manner,
-        task: str,
-        then: Cost | None,
-    ) -> list[Answer]:
-        requests = list(zip(conversations, limits, strict=True))
-        keys = [_digest([*conversation, limit, dataclasses.astuple(manner)]) for conversation, limit in requests]
+    def _kept_or_asked(self, queries: list[Query], progress: Listener, task: str, then: Cost | None) -> list[Answer]:
+        keys = list(map(_digest, queries))
         known = self._kept.answers
-        missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in known}
+        missing = {key: query for key, query in zip(keys, queries, strict=True) if key not in known}
         missing_keys = list(missing)
-        asked = [conversation for conversation, _ in missing.values()]
-        asked_limits = [limit for _, limit in missing.values()]
-        if then is not None:
-            self.announce(asked, asked_limits, then, progress)
 
         def under_title(event: Event) -> None:
             if isinstance(event, Progress):
                 event = Progress(task, len(keys) - len(missing) + event.done, len(keys))
             progress(event)
 
-        failures: dict[str, Answer] = {}
         if missing:
-            ask = self.source.ask if isinstance(self.source, Endpoint) else _BatchedModel(self.source).ask
+            if then is not None:
+                self.announce(list(missing.values()), then, progress)
             with self._kept.adding() as add:
-                new = ask(asked, asked_limits, manner, under_title, lambda at, answer: add(missing_keys[at], answer))
-            failures = dict(zip(missing, new, strict=True))
-        answers = [known[key] if key in known else failures[key] for key in keys]
+                new = self._ask(list(missing.values()), under_title, lambda at, answer: add(missing_keys[at], answer))
+            known = known | dict(zip(missing, new, strict=True))
+        answers = [known[key] for key in keys]
         self._has_answered |= not all(isinstance(answer, NoAnswer) for answer in answers)
-        if answers and not self._has_answered and isinstance(answers[0], NoAnswer):
-            raise ToolkitError(answers[0].cause)
+        if not self._has_answered:
+            check_failures(answers, progress)
         return answers
 
-    def announce(self, asked: list[Conversation], limits: list[int], then: Cost, progress: Listener) -> None:
+    def announce(self, queries: list[Query], then: Cost, progress: Listener) -> None:
         """Say how large a job is, unless it is short."""
-        requests = round(len(asked) * (1 + then.requests))
-        if requests < _LONG_JOB:
-            return
-        characters = sum(len(message["content"]) for conversation in asked for message in conversation.messages)
-        read = characters / CHARACTERS_PER_TOKEN + len(asked) * then.read
-        written = sum(limits) + len(asked) * then.written
+        requests = round(len(queries) * (1 + then.requests))
+        characters = sum(len(message["content"]) for query in queries for message in query.conversation.messages)
+        read = characters / CHARACTERS_PER_TOKEN + len(queries) * then.read
+        written = sum(query.limit + then.written for query in queries)
         where = f" at {self.source.url}" if isinstance(self.source, Endpoint) else ""
-        size = f"{'about ' * bool(then.requests)}{counted(requests, 'request')} to {self.name}{where}"
+        size = f"{'about ' * bool(then.requests)}{requests:,} requests to {self.name}{where}"
         tokens = f"about {round(read, -1):,.0f} tokens to read and up to {written:,.0f} to write"
-        progress(Note(f"This takes {size}, with {tokens}."))
+        if requests >= _LONG_JOB:
+            progress(Note(f"This takes {size}, with {tokens}."))
 
 
 def object_schema(**properties: object) -> dict[str, object]:
@@ -175,12 +167,12 @@ def object_schema(**properties: object) -> dict[str, object]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def _identity(source: Model | Endpoint) -> list[object]:
+def _identity(source: Model | Endpoint, uses_adapter: bool) -> list[object]:
     """All that a teacher's answers depend on."""
     if isinstance(source, Endpoint):
         return [source.url, source.model]
     adapter = hashlib.sha256()
-    for weight in trained_weights(source.module).values() if source.has_adapter else ():
+    for weight in trained_weights(source.module).values() if source.has_adapter and uses_adapter else ():
         adapter.update(weight.detach().float().cpu().numpy().tobytes())
     prompting = [source.tokenizer.chat_template, source.system, source.reasoning]
     return [source.digest, source.quantization, source.plan.dtype, adapter.hexdigest(), *prompting]
@@ -190,42 +182,36 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-class _BatchedModel(NamedTuple):
-    """A loaded Model with the `ask` of an Endpoint."""
+def _ask_model(
+    model: Model, uses_adapter: bool, is_reserved: bool, queries: Sequence[Query], progress: Listener, keep: Keep
+) -> list[Answer]:
+    """What `Endpoint.ask` does, with a loaded Model. Queries of one manner share their batches."""
+    responder = ModelResponder(model, model.trained.kinds, uses_adapter)
+    answers: dict[int, Answer] = {}
+    by_manner: dict[str, list[int]] = {}
+    for index, query in enumerate(queries):
+        by_manner.setdefault(_digest(query.manner), []).append(index)
+    batches = [alike[at : at + _BATCH] for alike in by_manner.values() for at in range(0, len(alike), _BATCH)]
 
-    model: Model
+    def of_all(event: Event) -> None:
+        progress(Progress(event.task, len(answers) + event.done, None) if isinstance(event, Progress) else event)
 
-    def ask(
-        self,
-        conversations: Sequence[Conversation],
-        limits: Sequence[int],
-        manner: Manner,
-        progress: Listener,
-        keep: Callable[[int, Answer], None],
-    ) -> list[Answer]:
-        model = self.model
-        responder = ModelResponder(model, model.trained.kinds)
-        schema = None if manner.schema is None else checked_schema(manner.schema)
-        sampler = Sampler(manner.temperature, manner.top_p, manner.seed)
-        answers: list[Answer] = []
+    def encoded(conversation: Conversation) -> prompt_forms.EncodedPrompt:
+        prompted = conversation._replace(messages=model.trained.with_system(conversation.messages))
+        return prompt_forms.EncodedPrompt(responder.encode(prompted), conversation.tools)
 
-        def of_all(event: Event) -> None:
-            progress(Progress(event.task, len(answers) + event.done, None) if isinstance(event, Progress) else event)
-
-        with model.reserved("generating"):
-            for start in range(0, len(conversations), _BATCH):
-                prompts = []
-                for messages, tools in conversations[start : start + _BATCH]:
-                    tokens = responder.encode(Conversation(model.trained.with_system(messages), tools))
-                    prompts.append(prompt_forms.EncodedPrompt(tokens, tools))
-                batch = responder.write(prompts, limits[start : start + _BATCH], of_all, sampler=sampler, schema=schema)
-                for prompt, answer in zip(prompts, batch, strict=True):
-                    if prompt.tokens:
-                        keep(len(answers), answer)
-                    else:
-                        answer = NoAnswer.because("A prompt is too long for the model, or its template refuses it.")
-                    answers.append(answer)
-        return answers
+    with contextlib.nullcontext() if is_reserved else model.reserved("generating"):
+        for batch in batches:
+            schema, temperature, top_p, seed = queries[batch[0]].manner
+            schema = None if schema is None else checked_schema(schema)
+            prompts = [encoded(queries[index].conversation) for index in batch]
+            limits = [queries[index].limit for index in batch]
+            written = responder.write(prompts, limits, of_all, sampler=Sampler(temperature, top_p, seed), schema=schema)
+            for index, prompt, answer in zip(batch, prompts, written, strict=True):
+                answers[index] = answer if prompt.tokens else NoAnswer(_CANNOT_TAKE)
+                if prompt.tokens:
+                    keep(index, answer)
+    return [answers[index] for index in range(len(queries))]
 
 
 class _KeptAnswers:
@@ -264,13 +250,8 @@ class _KeptAnswers:
                 file.write(json.dumps({"format": _FORMAT, "request": key, "text": answer, **parts}).encode() + b"\n")
             self.answers[key] = answer
 
-        try:
-            with file:
-                yield add
-        finally:
-            with contextlib.suppress(OSError):
-                if not os.path.getsize(path):
-                    path.unlink()
+        with file:
+            yield add
 
 
 # `generate` and `classify` with an Endpoint
@@ -296,11 +277,11 @@ def generate(
     conversations, is_single = _conversations(prompt, tools, adapter)
     if stream is not None and not (callable(stream) and is_single):
         raise ToolkitError("stream takes a function, which gets one answer. Give one prompt with it.")
-    asked = [conversation for conversation in conversations if conversation.messages]
-    limits = [count("max_new_tokens", max_new_tokens)] * len(asked)
-    Teacher(endpoint, None).announce(asked, limits, Cost(), progress)
-    answers = _in_their_places(endpoint.ask(asked, limits, manner, progress), conversations, progress, Answer)
-    if manner.schema is not None and any(each.was_cut and not fits(each.content, manner.schema) for each in answers):
+    limit = count("max_new_tokens", max_new_tokens)
+    queries = [Query(conversation, limit, manner) for conversation in conversations if conversation.messages]
+    Teacher(endpoint, None).announce(queries, Cost(), progress)
+    answers = _in_their_places(endpoint.ask(queries, progress), conversations, progress)
+    if manner.schema is not None and any(answer.was_cut for answer in answers):
         raise ToolkitError(f"An answer {LEFT_OPEN}. " + TO_CLOSE)
     if stream:
         stream(answers[0])
@@ -314,7 +295,7 @@ def classify(
     conversations, is_single = _conversations(prompt, None, adapter)
     asked = [conversation for conversation in conversations if conversation.messages]
     picked = Teacher(endpoint, None).pick(asked, listed_labels(labels), progress, task="Classifying")
-    answers = _in_their_places(picked, conversations, progress, Label)
+    answers = _in_their_places(picked, conversations, progress)
     chosen = [answer if isinstance(answer, Label) else Label() for answer in answers]
     return chosen[0] if is_single else chosen
 
@@ -327,10 +308,8 @@ def _conversations(prompt: object, tools: object, adapter: bool) -> tuple[list[C
     return [Conversation(*prompt_forms.messages_and_tools(each, offered)) for each in prompts], is_single
 
 
-def _in_their_places(
-    answers: list[Answer], conversations: list[Conversation], progress: Listener, empty: type[Answer]
-) -> list[Answer]:
+def _in_their_places(answers: list[Answer], conversations: list[Conversation], progress: Listener) -> list[Answer]:
     """The answers, with an empty one for each empty prompt. Failed requests get a warning, or an error if all did."""
     check_failures(answers, progress)
     remaining = iter(answers)
-    return [next(remaining) if conversation.messages else empty() for conversation in conversations]
+    return [next(remaining) if conversation.messages else Answer() for conversation in conversations]

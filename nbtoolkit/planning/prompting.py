@@ -76,6 +76,7 @@ def _is_the_parents_task(recipe: Recipe, data: Data, parent: TrainedAdapter) -> 
 
 def _adapter_trained_on(data: Data, kinds: RowKinds, parent: TrainedAdapter) -> TrainedAdapter:
     """What an adapter expects of its prompts once it has gone on from `parent` with these rows."""
+    teachers = tuple(dict.fromkeys([*parent.teachers, *data.teachers]))
     if not data.system_prompts:  # Plain text teaches nothing about prompts.
         return TrainedAdapter(
             system=parent.system,
@@ -84,6 +85,7 @@ def _adapter_trained_on(data: Data, kinds: RowKinds, parent: TrainedAdapter) -> 
             kinds=kinds,
             multi_turn=bool(parent.multi_turn),
             longest_row=parent.longest_row,
+            teachers=teachers,
         )
     return TrainedAdapter(
         system=data.usual_system,
@@ -92,6 +94,7 @@ def _adapter_trained_on(data: Data, kinds: RowKinds, parent: TrainedAdapter) -> 
         kinds=kinds,
         multi_turn=data.multi_turn or bool(parent.multi_turn),
         longest_row=parent.longest_row,
+        teachers=teachers,
     )
 
 

@@ -120,6 +120,7 @@ class RunRecord:
     some_rows_lacked_system: bool = False
     prompt_template: dict[str, list[str]] | None = None
     longest_row: int | None = None
+    teachers: list[str] = dataclasses.field(default_factory=list)
     model_width: int | None = None
     """The hidden size, by which the usual learning rate goes."""
     supplies_prompts: bool = False

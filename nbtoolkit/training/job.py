@@ -192,6 +192,7 @@ class Job:
             longest_row=max(self._examples.max_length, trained.longest_row or 0),
             # The same tokens may have been read from a file that no longer shows their template.
             prompt_template=trained.prompt_template or record.trained.prompt_template,
+            teachers=trained.teachers or record.trained.teachers,
         )
         has_new_prompting = record.set_prompting(trained)
         record.reward_code = wanted.reward_code

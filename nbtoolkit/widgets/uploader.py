@@ -36,11 +36,14 @@ class Uploader(ipywidgets.HBox):
     `receive` gets the path of each file that has arrived. `guarded` is that of the panel which shows the errors.
     """
 
-    def __init__(self, receive: Callable[[str], None], guarded: Callable[..., Callable[..., None]]) -> None:
+    def __init__(
+        self, receive: Callable[[str], None], guarded: Callable[..., Callable[..., None]], *, any_file: bool = False
+    ) -> None:
         super().__init__(layout={"flex": "none"})
         self.add_class(_CSS_CLASS)
         self._shown_button = ipywidgets.HTML(script_button("Upload a file", _OPEN_DIALOG))
         self._receive = receive
+        self._accepted = "" if any_file else ",".join([*READERS, ".gz"])
         self._on_file = guarded(self._save_files)
         self.line = _UploadLine(layout={"display": "none", "margin": PAST_THE_LABELS})
         self.line.observe(self._on_announcement, "files")
@@ -63,7 +66,7 @@ class Uploader(ipywidgets.HBox):
         super().close()
 
     def _add_button(self) -> None:
-        button = ipywidgets.FileUpload(accept=",".join([*READERS, ".gz"]), multiple=False, layout={"display": "none"})
+        button = ipywidgets.FileUpload(accept=self._accepted, multiple=False, layout={"display": "none"})
         button.observe(self._on_file, "value")
         # ipywidgets 7 has the name and the size in `metadata`, and 8 in `value`.
         trait = "metadata" if button.has_trait("metadata") else "value"

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nbtoolkit.data.auditing.near_copies import components
 from nbtoolkit.data.auditing.spelling import is_decisive, is_slip, key_of, neighbours, tokens_of
+from nbtoolkit.data.splitting import components
 from nbtoolkit.events import Listener, Progress
 
 if TYPE_CHECKING:

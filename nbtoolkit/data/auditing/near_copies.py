@@ -12,7 +12,7 @@ import functools
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,22 +62,6 @@ def near_copies(texts: Sequence[Tokens]) -> list[NearCopy]:
     comparer = _Comparer(texts)
     pairs = dict.fromkeys(itertools.chain(comparer.equal_when_corrected(), _sharing_rare_phrases(texts)))
     return list(filter(None, itertools.starmap(comparer.compare, pairs)))
-
-
-def components(count: int, links: Iterable[tuple[int, int]]) -> list[int]:
-    """For each of `count` items, the first item that a chain of links leads to."""
-    parents = list(range(count))
-
-    def root(item: int) -> int:
-        while parents[item] != item:
-            parents[item] = parents[parents[item]]
-            item = parents[item]
-        return item
-
-    for link in links:
-        first, second = sorted(map(root, link))
-        parents[second] = first
-    return list(map(root, range(count)))
 
 
 class _Comparer:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nbtoolkit.data.auditing.near_copies import NearCopy, components, near_copies
+from nbtoolkit.data.auditing.near_copies import NearCopy, near_copies
 from nbtoolkit.data.auditing.spelling import Tokens, key_of, tokens_of
 from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.chat.pairs import pair_in
@@ -17,6 +17,7 @@ from nbtoolkit.data.messages import ChatMessage, is_answer, prompt_end
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import sorted_json
 from nbtoolkit.data.rows import Data
+from nbtoolkit.data.splitting import components
 
 # The prompts of so many answers at a conversation's start are compared with the test rows.
 _EARLIER_ANSWERS = 3

@@ -54,6 +54,8 @@ class Answer(str):
     tool_calls: list[ToolCall]
     was_cut: bool = False
     """Whether `max_new_tokens` ended it."""
+    was_refused: bool = False
+    """Whether an Endpoint has withheld it."""
     tokens: list[int]
     """The ids as the model wrote them, with the end token."""
 

@@ -43,7 +43,7 @@ _STARTS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _TEXT_ENDINGS = (".txt", ".md")
 
 # The names of files in a folder.
-_NOT_DATA = re.compile(
+NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|attribution|changelog)(\.(.*\.)?(md|txt|rst))?$|dataset_infos?\.json$", re.IGNORECASE
 )
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -206,7 +206,7 @@ def _read_saved_dataset(folder: Path, reading: Reading) -> Iterator[Record]:
 
 def _training_files(folder: Path, reading: Reading) -> list[Path]:
     """The files to read, in order and relative to the folder. A warning names the others."""
-    all_files = sorted(_visible_files(folder), key=_natural_order)
+    all_files = [file for file in visible_files(folder) if not NOT_DATA.match(file.name)]
     files = [file for file in all_files if _has_reader(file)]
     if _has_tables(files):
         files = [file for file in files if _ending(file) != ".md"]  # Beside tables, Markdown is their documentation.
@@ -222,13 +222,13 @@ def _training_files(folder: Path, reading: Reading) -> list[Path]:
     return files
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
-    """Paths relative to the folder, without notebook checkpoints, Office lock files and the like."""
+def visible_files(folder: Path) -> list[Path]:
+    """Paths relative to the folder and in order, without notebook checkpoints, Office lock files and the like."""
+    files = []
     for parent, subfolders, names in os.walk(folder):
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
-        for name in names:
-            if not name.startswith((".", "~$")) and not _NOT_DATA.match(name):
-                yield Path(parent, name).relative_to(folder)
+        files += [Path(parent, name).relative_to(folder) for name in names if not name.startswith((".", "~$"))]
+    return sorted(files, key=_natural_order)
 
 
 def _natural_order(path: Path) -> list[str | int]:

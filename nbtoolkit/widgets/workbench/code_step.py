@@ -20,7 +20,14 @@ from nbtoolkit.widgets.base import close_all, labelled, set_visible
 from nbtoolkit.widgets.control_panel import ControlPanel
 from nbtoolkit.widgets.data_picker import LoadArguments
 from nbtoolkit.widgets.downloads import Download, copyable
-from nbtoolkit.widgets.workbench.data_choice import HOLD_OUT_FILE, HOLD_OUT_NOTHING, SAMPLE, DataChoice, RunNote
+from nbtoolkit.widgets.workbench.data_choice import (
+    HOLD_OUT_FILE,
+    HOLD_OUT_NOTHING,
+    HOLD_OUT_REWORDINGS,
+    SAMPLE,
+    DataChoice,
+    RunNote,
+)
 from nbtoolkit.widgets.workbench.data_step import DataStep
 from nbtoolkit.widgets.workbench.export_step import ExportStep
 from nbtoolkit.widgets.workbench.run_picker import RunPicker
@@ -142,7 +149,8 @@ class CodeStep(WorkbenchStep):
         if not size:
             return ""
         by_prompt = "" if choice.by_prompt else ", by_prompt=False"
-        return f"data, held_out = data.split(test_size={size}{by_prompt})"
+        recall = ", recall=True" if choice.held_out == HOLD_OUT_REWORDINGS else ""
+        return f"data, held_out = data.split(test_size={size}{by_prompt}{recall})"
 
     def _row_count(self, choice: DataChoice, note: RunNote | None) -> int:
         """How many rows were there to be split."""

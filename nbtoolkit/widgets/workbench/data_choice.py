@@ -24,6 +24,7 @@ SAMPLE = "tickets_train"
 HOLD_OUT_AUTO = "auto"
 HOLD_OUT_NOTHING = "nothing"
 HOLD_OUT_FILE = "file"
+HOLD_OUT_REWORDINGS = "rewordings"
 SHARES = {f"{percent}%": percent / 100 for percent in (5, 10, 20, 30, 50)}
 # "auto" holds out a tenth, within these bounds, and never more than a fifth.
 FEWEST_TO_SPLIT = 50
@@ -67,6 +68,8 @@ class DataChoice:
         """The `test_size` for `Data.split`: a number of rows or a share. None if the data is not split."""
         if self.held_out == HOLD_OUT_AUTO and row_count >= FEWEST_TO_SPLIT:
             return min(max(row_count // 10, _FEWEST_HELD_OUT), row_count // 5, _MOST_HELD_OUT)
+        if self.held_out == HOLD_OUT_REWORDINGS:
+            return min(max(row_count // 5, 1), _MOST_HELD_OUT)
         return SHARES.get(self.held_out)
 
     def kept(self, data: Data) -> Data:
@@ -79,7 +82,7 @@ class DataChoice:
         size = self.test_size(len(data))
         if not size:
             return DataSplit(data, None)
-        train, test = data.split(test_size=size, by_prompt=self.by_prompt)
+        train, test = data.split(test_size=size, by_prompt=self.by_prompt, recall=self.held_out == HOLD_OUT_REWORDINGS)
         return DataSplit(train, test)
 
     def read_test_rows(self) -> Data | None:

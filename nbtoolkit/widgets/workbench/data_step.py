@@ -37,6 +37,7 @@ from nbtoolkit.widgets.workbench.data_choice import (
     HOLD_OUT_AUTO,
     HOLD_OUT_FILE,
     HOLD_OUT_NOTHING,
+    HOLD_OUT_REWORDINGS,
     SAMPLE,
     SHARES,
     DataChoice,
@@ -44,11 +45,13 @@ from nbtoolkit.widgets.workbench.data_choice import (
     DroppedRows,
     content_digest,
 )
+from nbtoolkit.widgets.workbench.row_maker import RowMaker
 from nbtoolkit.widgets.workbench.step import ATTENTION, DONE, TO_DO, StepStatus, WorkbenchStep
 
 _HOLD_OUT_OPTIONS = {
     HOLD_OUT_AUTO: "Automatic: a tenth to a fifth of the rows, at most 200",
     **{share: f"{share} of the rows" for share in SHARES},
+    HOLD_OUT_REWORDINGS: "Rewordings of trained questions, to test recall of documents",
     HOLD_OUT_FILE: "A test file",
     HOLD_OUT_NOTHING: "Nothing",
 }
@@ -92,7 +95,9 @@ class DataStep(WorkbenchStep):
         self.add_button("Preview the tokens", self._preview)
         self.method = labelled(ipywidgets.Dropdown, "Learn from", options=_METHOD_OPTIONS)
         self.method.observe(self.guarded(self._on_method), "value")
-        self.lay_out(picker, held_out, self.method)
+        self.add_button("Make the rows", self._make_rows)
+        self.maker = RowMaker(self.take_button("Make the rows"))
+        self.lay_out(picker, held_out, self.method, self.maker)
         panel.observe(self.guarded(lambda change: picker.follow_method(change.new.method)), "value")
         picker.follow_method(panel.value.method)
         picker.observe(self.guarded(self._choose_method), "value")
@@ -165,6 +170,10 @@ class DataStep(WorkbenchStep):
 
     def _use_sample(self) -> None:
         self.picker.path.value = str(sample_path(SAMPLE))
+
+    def _make_rows(self) -> None:
+        path = self.maker.make(self._panel.value.output_dir, self.progress)
+        self.picker.restore(str(path), {})
 
     def _preview(self) -> None:
         from nbtoolkit.widgets.data_preview import DataPreview

@@ -1,0 +1,310 @@
+"""`synthesize` from each kind of source, with a stand-in teacher, and once with a real llama-server."""
+
+import json
+import pickle
+import shutil
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import nbtoolkit as nbt
+from nbtoolkit import cli
+from nbtoolkit.data.provenance import Provenance
+from nbtoolkit.data.records import Reading
+from nbtoolkit.exporters.gguf import llama_cpp
+from nbtoolkit.model.teachers import ANSWERS_FOLDER, Teacher, object_schema
+from nbtoolkit.synthesis.passages import read_documents
+from nbtoolkit.synthesis.sifting import Sieve, could_be_from, groups_of
+from tests import pipeline
+from tests.endpoints import Raw, completion, serving
+from tests.exporters.common import needs_llama_cpp
+from tests.model.test_endpoint import ask
+from tests.synthesis.common import needs_the_extra, teacher
+
+pytestmark = needs_the_extra
+HANDBOOK = nbt.sample_path("handbook")
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def server():
+    with serving(teacher) as server:
+        yield server
+
+
+def made(server, source, *arguments, **options):
+    return nbt.synthesize(source, server.endpoint(retries=0), *arguments, **{"progress": None} | options)
+
+
+def texts(data):
+    return [tuple(message["content"] for message in row["messages"]) for row in data]
+
+
+def write_pdf(path, *pages):
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    with PdfPages(path) as file:
+        for text in pages:
+            figure = Figure()
+            figure.text(0, 0.5, text) if text else figure.figimage([[0, 1]])
+            file.savefig(figure)
+
+
+def write_docx(path, **paragraphs):
+    body = "".join(
+        f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr><w:r><w:t>{text}</w:t></w:r></w:p>'
+        for style, text in paragraphs.items()
+    )
+    space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("word/document.xml", f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>')
+
+
+# Documents
+
+
+def test_each_kind_of_document_is_read_with_its_places_and_a_scan_is_named(server):
+    Path("docs/more").mkdir(parents=True)
+    markdown = "---\ntitle: x\n---\nTop\n===\n## Keys\nKeys hang by the door.\n```\n# no heading\n```\n# Next\n\n"
+    Path("docs/a.md").write_text(markdown + "Owls hoot at night. " * 100)
+    Path("docs/more/b.txt").write_bytes("The café opens at nine.\r\n".encode("utf-16"))
+    page = (
+        f"<nav>Home of the site</nav><h1>Boats</h1><script>x()</script><img src='{server.url}'><p>Boats leave at ten."
+    )
+    Path("docs/c.html").write_text(page)
+    write_docx("docs/d.docx", Heading1="Bikes", Normal="Bikes stand in the yard.")
+    write_pdf("docs/e.pdf", "", "Trains stop at the bridge.")
+    write_pdf("docs/scan.pdf", "")
+    Path("docs/broken.docx").write_text("not a zip")
+    Path("docs/photo.png").write_text("")
+    events = pipeline.Events()
+    data = made(server, "docs", progress=events)
+    assert {(each.file, each.page, each.heading, each.passage[:22]) for each in data.provenance} == {
+        ("a.md", None, "Top > Keys", "Keys hang by the door."),
+        ("a.md", None, "Next", "Owls hoot at night. Ow"),
+        ("more/b.txt", None, None, "The café opens at nine"),
+        ("c.html", None, "Boats", "Boats leave at ten."),
+        ("d.docx", None, "Bikes", "Bikes stand in the yar"),
+        ("e.pdf", 2, None, "Trains stop at the bri"),
+    }
+    assert max(len(each.passage) for each in data.provenance) <= 1200
+    for words in ("scan.pdf has no text", "e.pdf has no text on page 1", "broken.docx cannot", "photo.png", "requests"):
+        assert words in events.notes
+    assert "Model-written by stand-in" in repr(data) and "a.md, Top > Keys" in repr(data)
+    with pytest.raises(nbt.ToolkitError, match=r"scan\.pdf has no text"):
+        read_documents([Path("docs/scan.pdf")], Reading(bool))
+
+
+def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
+    Path("a.md").write_text("The ferry leaves at 9. The bus leaves at 11. " + "Both are on time. " * 16)
+    answers = ["The ferry leaves at 9.", "The ferry leaves at 8.", "The ferry leaves at 11.", "I cannot answer that."]
+    pairs = [{"question": f"According to the passage, when, take {n}?", "answer": a} for n, a in enumerate(answers)]
+
+    def reply(asked):
+        if "pairs" in asked.fields:
+            return {"pairs": [*pairs, pairs[0]]}
+        return (
+            {"supported": "Answer: The ferry leaves at 11" not in asked.prompt}
+            if "supported" in asked.fields
+            else teacher(asked)
+        )
+
+    server.reply = reply
+    data = made(server, "a.md")
+    assert texts(data)[0] == ("When, take 0?", answers[0]) and {answer for _, answer in texts(data)} == {answers[0]}
+    assert data.dropped == {"unsupported": 2, "refused": 1, "duplicate": 1}
+    assert all(
+        asked.prompt.startswith("<passage>\na.md") for asked in server.requests if "rewordings" not in asked.fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "could_be"),
+    [
+        ("It costs 1200 crowns.", True),
+        ("Ilsa sells them, in 3 sizes.", True),
+        ("It costs 120 crowns.", False),
+        ("There are four sizes.", False),
+        ("Tickets are sold by Marta.", False),
+        ("They glow because of phosphorus.", False),
+    ],
+)
+def test_what_a_passage_lacks_cannot_come_from_it(answer, could_be):
+    assert could_be_from("Ilsa sells tickets in three sizes. One costs 1,200 crowns.", "Tickets?", answer) == could_be
+
+
+def test_rows_are_spread_over_the_documents_and_nothing_is_asked_twice(server):
+    for rows in (12, 60):
+        data = made(server, HANDBOOK, rows)
+        assert len(set(texts(data))) == len(data) == rows
+        assert len({source.heading for source in data.provenance}) >= 5
+    asked = len(server.requests)
+    assert made(server, HANDBOOK, 60) == data and len(server.requests) == asked
+    events = pipeline.Events()
+    assert len(made(server, HANDBOOK, 500, progress=events)) < 100 and "of the 500 asked for" in events.notes
+
+
+def test_a_split_keeps_a_passage_on_one_side_unless_it_tests_recall(server):
+    data = nbt.load_data(nbt.mix([made(server, HANDBOOK), pipeline.colours(4)]).shuffle().save("rows.jsonl"))
+    assert not data.origin.warnings() and pickle.loads(pickle.dumps(data)).provenance == data.provenance
+
+    def among(part, field):
+        return {getattr(source, field) for source in part.provenance if source}
+
+    one_passage = data.rows_at(n for n, source in enumerate(data.provenance) if source and "site" in source.heading)
+    for seed in range(5):
+        train, test = data.split(test_size=0.3, seed=seed)
+        assert among(test, "passage") and not among(train, "passage") & among(test, "passage")
+        train, test = one_passage.split(test_size=0.3, seed=seed)
+        assert len(test) and not among(train, "group") & among(test, "group")
+        train, test = data.split(test_size=10, seed=seed, recall=True)
+        assert len(test) == 10 and all(test.provenance) and among(test, "group") <= among(train, "group")
+    with pytest.raises(nbt.ToolkitError, match="several wordings"):
+        pipeline.colours().split(recall=True)
+
+
+def test_questions_that_reword_each_other_unasked_are_one_group():
+    questions = ["When does the ferry leave?", "Who sells the tickets?", "When does the ferry depart?", "Where is it?"]
+    assert groups_of(questions, ["At nine.", "Ilsa.", "At nine", "At nine."]) == [0, 1, 0, 3]
+
+
+# Prompts and examples
+
+
+def test_prompts_are_answered_in_order_and_bad_answers_are_counted(server):
+    bad = {
+        "empty": " ",
+        "cut": completion("Half", "length"),
+        "sorry": "I\u2019m sorry, but I can\u2019t help with that.",
+        "filter": completion(None, "content_filter"),
+        "fail": Raw(500),
+    }
+    server.reply = lambda asked: bad.get(asked.prompt) or completion(asked.prompt.upper(), reasoning_content="Hm")
+    Path("log.csv").write_text(
+        "id,asked\n" + "".join(f"{n},{t}\n" for n, t in enumerate(["C#", *bad, "c# !", "C", "z"]))
+    )
+    data = made(server, "log.csv", 2, prompt="asked", system="Be brief.")
+    assert list(data) == [
+        {
+            "messages": [
+                {"role": role, "content": text} for role, text in zip(("system", "user", "assistant"), row, strict=True)
+            ]
+        }
+        for row in [("Be brief.", "C#", "C#"), ("Be brief.", "C", "C")]
+    ]
+    assert data.dropped == {"empty": 1, "cut short": 1, "refused": 2, "failed": 1, "duplicate": 1}
+    assert (data.extras[1]["id"], data.places[1].number, data.teachers) == ("7", 9, ("stand-in",))
+    with pytest.raises(nbt.ToolkitError, match=r"No row.*1 cut short.*max_new_tokens"):
+        made(server, ["cut"])
+
+
+@pytest.mark.parametrize("text", ["I'm sorry to hear that. Call us.", "I can't help but agree.", "No, you cannot."])
+def test_an_answer_is_not_taken_for_a_refusal(text):
+    assert Sieve().is_answer(text)
+
+
+def test_each_form_of_prompts_is_known_and_a_given_answer_stays(server):
+    Path("log.txt").write_text("Why a?\nWhy b?\n")
+    for source in ("log.txt", ["Why a?", "Why b?"], [{"x": "Why a?"}, {"x": "Why b?"}], nbt.load_data("log.txt")):
+        assert texts(made(server, source)) == [("Why a?", "WHY A?"), ("Why b?", "WHY B?")]
+    data = made(server, [{"question": "a", "answer": "mine"}, {"question": "b", "answer": ""}])
+    assert texts(data) == [("a", "mine"), ("b", "B")] and [bool(each) for each in data.provenance] == [False, True]
+    assert texts(made(server, ["sun", "rain"], labels=["dry", "wet"])) == [("sun", "dry"), ("rain", "wet")]
+
+
+def test_examples_give_more_of_their_kind(server):
+    Path("qna.yaml").write_text("seed_examples:\n- {question: 'Case 5?', answer: It depends on the weather.}\n")
+    data = made(server, "qna.yaml", 12)
+    assert len(data) == 12 and data.dropped == {"duplicate": 1} and "weather" in server.requests[0].prompt
+    seeds = [{"text": f"Day {n}", "label": label} for n, label in enumerate(["dry", "dry", "dry", "wet"])]
+    assert Counter(answer for _, answer in texts(made(server, seeds, 20))) == {"dry": 10, "wet": 10}
+    knowledge = "- context: Owls hoot at night.\n  questions_and_answers:\n  - {question: Who hoots, answer: Owls}\n"
+    Path("qna.yaml").write_text("seed_examples:\n" + knowledge)
+    assert texts(made(server, "qna.yaml"))[0] == (
+        "What of owls hoot at night?\n\nOwls hoot at night.",
+        "Owls hoot at night.",
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        ("missing.pdf", {}, "no file or folder missing.pdf"),
+        (["a?"], {"rows": 0}, "rows is 0"),
+        (["a?"], {"labels": "yes"}, "labels is 'yes'"),
+        (["a?"], {"kind": "documents"}, "no document"),
+        (["a?"], {"kind": "examples"}, "with its answer"),
+        (["a?"], {"promt": "a"}, "Did you mean 'prompt'"),
+        (HANDBOOK, {"labels": ["a"]}, "for prompts"),
+    ],
+)
+def test_a_mistake_costs_no_request(server, source, options, words):
+    with pytest.raises(nbt.ToolkitError, match=words):
+        made(server, source, **options)
+    assert not server.requests
+
+
+# The other doors, the model card and what is stored
+
+
+def test_the_command_and_the_card(server, tiny_model, capsys):
+    teacher_flags = ["--teacher", server.url, "--teacher-model", "big"]
+    assert cli.main(["synthesize", str(HANDBOOK), *teacher_flags, "--rows", "6", "--output", "a.jsonl", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rows"] == 6
+    assert cli.main(["synthesize", "a.jsonl", *teacher_flags, "--output", "a.jsonl"]) == 2
+    _, run = pipeline.trained(tiny_model(), data=nbt.load_data("a.jsonl"), max_steps=1, verify=False)
+    _, later = pipeline.trained(tiny_model(), start_from=run.directory, max_steps=1, verify=False)
+    export = nbt.export(later, "adapter", format="adapter", check=False, progress=None)
+    for folder in (run.adapter_path, export):
+        assert 'model-written rows, by: "big"' in Path(folder, "README.md").read_text()
+    assert nbt.load_run(export, progress=None).trained.teachers == ("big",)
+    assert len(nbt.list_runs()) == 2
+
+
+def test_the_workbench_makes_rows_and_holds_out_rewordings(server, tiny_model):
+    bench = nbt.Workbench(model=tiny_model())
+    step = bench._data_step
+    maker = step.maker
+    maker.is_wanted.value, maker.source.value = True, str(HANDBOOK)
+    maker.endpoint.url.value, maker.endpoint.model.value, maker.endpoint.key_variable.value = server.url, "big", "sk-1"
+    step.buttons["Make the rows"].click()
+    assert "not the key" in step.error and not maker.endpoint.key_variable.value
+    step.buttons["Make the rows"].click()
+    assert bench.picker.value.teachers == ("big",) and "Kept " in bench.static_html()
+    step.held_out.kind.value = "rewordings"
+    assert step.held_out.split.test and "recall=True" in bench.code
+    bench.close()
+
+
+def test_stored_answers_and_rows_of_format_1_are_read(server):
+    frozen = Teacher(nbt.Endpoint("http://localhost:8000/v1", "big"), None).digest
+    assert frozen == "a65f484d30baa38e"
+    folder = Path("runs", ANSWERS_FOLDER, Teacher(server.endpoint(), None).digest)
+    folder.mkdir(parents=True)
+    shutil.copy(HERE / "answers_format_1.jsonl", folder)
+    assert texts(made(server, ["Why?"])) == [("Why?", "Because.")] and not server.requests
+    source = Provenance("big", "a.pdf", 2, "Boats", "Boats leave at ten.", "0123456789ab")
+    assert nbt.load_data(HERE / "rows_format_1.jsonl").provenance == [source]
+
+
+@needs_llama_cpp
+def test_a_real_llama_server_and_a_loaded_model_teach(tiny_model, monkeypatch):
+    pytest.importorskip("llguidance")
+    model = pipeline.with_random_adapter(tiny_model(max_position_embeddings=2048))
+    file = nbt.export(model, "tiny.gguf", check=False, progress=None)
+    with llama_cpp.serving(file, 2048) as served:
+        monkeypatch.setenv("TINY_KEY", served.key)
+        url = f"http://127.0.0.1:{served.port}"
+        endpoint = nbt.Endpoint(url, "tiny", "TINY_KEY")
+        for source in (endpoint, model):
+            data = nbt.synthesize(["sun", "rain", "fog"], source, labels=["dry", "wet"], progress=None)
+            assert [question for question, answer in texts(data) if answer in ("dry", "wet")] == ["sun", "rain", "fog"]
+        schema = object_schema(fine={"type": "boolean"})
+        assert "fine" in json.loads(nbt.generate(endpoint, "Well?", schema=schema, progress=None))
+        with pytest.raises(nbt.ToolkitError, match="context"):
+            ask(Teacher(endpoint, None), ["long " * 3000])
+        with pytest.raises(nbt.ToolkitError, match="status 401"):
+            nbt.generate(nbt.Endpoint(url, "tiny"), "Well?", progress=None)
