@@ -85,6 +85,8 @@ def load(
     if plan.blueprint.options.head and not verification.has_plain_head(model):
         model.has_plain_head = False
         model.plan = replanning.replan_as_loaded(model)
+    if model.shards:
+        model.shards.join(Parallel())  # The others may still need this rank for their checks.
     loaded_models.register(model, cell)
     return model
 

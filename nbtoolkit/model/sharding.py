@@ -199,6 +199,8 @@ class _FlatWeights(nn.Module):
         # torch 2.6 shards only floats. They are never computed with, so their bits stay.
         self.flat = nn.Parameter(_packed(self._slots, self.nbytes, mesh).view(torch.float32), requires_grad=False)
         self.take_back()
+        if mesh.device_type != "cpu":  # Or the share would be cut from a freed block, and keep all of that reserved.
+            torch.get_device_module(mesh.device_type).empty_cache()
         fully_shard(self, mesh=mesh)
 
     def lend(self) -> None:

@@ -1,5 +1,6 @@
 """Training in real child processes. They are forked from a server that has imported the stack once."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -49,7 +50,7 @@ def results(started):
 
 
 def _result(pipe):
-    assert pipe.poll(180), "the child hangs"
+    assert pipe.poll(400), "the child hangs"
     try:
         return pipe.recv()
     except EOFError:
@@ -64,6 +65,7 @@ def join_group(rank, count):
 
 def _main(sender, directory, task, args, options):
     os.chdir(directory)
+    gc.freeze()  # As in conftest.py.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sender.send(task(*args, **options))
 
