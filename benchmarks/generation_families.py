@@ -52,7 +52,9 @@ def stock_side(model: nbt.Model, folder: Path, prompts: list[str], limit: int) -
 def compared(name: str, args: argparse.Namespace, scratch: Path) -> tuple[str, ...]:
     data = nbt.load_data(args.data, progress=None).shuffle(seed=0)[: args.prompts]
     prompts = [row["messages"][-2]["content"] for row in data]
-    recipe = nbt.Recipe(name, dtype=args.dtype, quantization="none", max_steps=1, batch_size=1, output_dir=scratch)
+    recipe = nbt.Recipe(
+        name, dtype=args.dtype, quantization="none", learning_rate=1e-3, max_steps=1, batch_size=1, output_dir=scratch
+    )
     model = nbt.load(nbt.plan(recipe.replace(verify=False), data[:1], progress=None), progress=None)
     nbt.train(model, data[:1], progress=None)
 

@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from nbtoolkit.data import Row
 from nbtoolkit.pretrained.families import family_in
-from nbtoolkit.pretrained.modules import AutogradContext, DynamicModule, aligned, is_one_cpu_token, no_autocast, swapped
+from nbtoolkit.pretrained.modules import AutogradContext, DynamicModule, aligned, no_autocast, swapped
 from nbtoolkit.step.batches import DeviceArrays, fed_tokens, longest_of_runs
 from nbtoolkit.step.gated_mlp import down_projection, gated_forward
 from nbtoolkit.step.linears import FusedLinears
@@ -131,7 +131,7 @@ def norm_forward(norm: DynamicModule, *, adds_one: bool, fused: bool) -> Callabl
         # The weight is read at each call, because an offloaded layer's weights come and go.
         weight = getattr(norm, "weight", None)
         kernel_takes_dtypes = weight is None or x.dtype in (weight.dtype, torch.float32)
-        if kernel_takes_dtypes and (fused or is_one_cpu_token(x)):
+        if kernel_takes_dtypes and (fused or _is_decoding_on_a_cpu(x)):
             return fused_norm(x, weight, epsilon, adds_one=adds_one)
         if weight is None:
             weight = x.new_ones(())
@@ -152,6 +152,11 @@ def fused_norm(x: Tensor, weight: Tensor | None, epsilon: float, *, adds_one: bo
             unweighted = functional.rms_norm(x, x.shape[-1:], None, epsilon)
             return torch.addcmul(unweighted, unweighted, weight)
         return functional.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), epsilon)
+
+
+def _is_decoding_on_a_cpu(x: Tensor) -> bool:
+    """Whether `x` (rows, tokens, ...) has one token a row, and no gradient. Then the number of calls counts most."""
+    return x.is_cpu and x.shape[1] == 1 and not torch.is_grad_enabled()
 
 
 def _is_frozen_rms_norm(module: nn.Module) -> bool:

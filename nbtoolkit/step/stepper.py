@@ -144,15 +144,10 @@ class Stepper:
 
     @contextlib.contextmanager
     def with_stock_attention(self) -> Iterator[None]:
-        """Let the model take transformers' own padded calls, as `generate` makes them.
-
-        It works outside `installed`, and inside, where the model would otherwise expect packed rows.
-        """
-        with contextlib.ExitStack() as stack:
+        """Like `installed`, but the model takes transformers' own padded calls, as `generate` makes them."""
+        with self.installed(), contextlib.ExitStack() as stack:
             if self._stock_attention:
                 stack.enter_context(attention_named(self.backbone, self._stock_attention))
-            else:
-                stack.enter_context(exact_angles(self.module))
             head = causal_model(self.module).get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(_contiguous))
             yield
