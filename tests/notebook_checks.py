@@ -47,7 +47,10 @@ assert evaluation.loss < evaluation.base.loss
 assert (merged / "config.json").exists() and (exports / "tuned.gguf").exists()
 assert "SFTTrainer" in script.read_text(encoding="utf-8")
 """,
-    "06": "assert len(pairs) == 6 and all(abs(one - several) < 0.02 for one, several in pairs)",
+    "06": """
+assert len(pairs) == 6 and all(abs(one - several) < 0.02 for one, several in pairs)
+assert together.record.settings["sharding"] and job.plan.fits
+""",
     "07": """
 assert (second.parent, third.parent) == (str(first.directory), str(second.directory))
 assert "preference_accuracy" in preferences.scores

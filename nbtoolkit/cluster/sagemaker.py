@@ -16,7 +16,7 @@ from typing import Any
 
 from nbtoolkit.cluster.instances import INSTANCES
 from nbtoolkit.cluster.jobs import DATA, ENTRY, RECIPE, ClusterJob, JobSpec, in_minutes, matching, real_path, write_job
-from nbtoolkit.cluster.sizing import Sizing, plan_on, size_job
+from nbtoolkit.cluster.sizing import Planning, Sizing, size_job
 from nbtoolkit.common.errors import ToolkitError, count, flag
 from nbtoolkit.common.files import PathLike, scratch_folder
 from nbtoolkit.common.messages import joined, setting
@@ -136,13 +136,13 @@ def _processes(spec: JobSpec, node: Machine | None) -> int:
     return spec.processes or (len(node.devices) if node else 0) or 1
 
 
-def _instances_that_fit(spec: JobSpec, nodes: int) -> str:
+def _instances_that_fit(spec: JobSpec, nodes: int, planning: Planning) -> str:
     """A sentence that names the instance types with the least GPU memory on which the job runs without offload."""
     machines = {name: instance.machine for name, instance in INSTANCES.items()}
     names: list[str] = []
     for name, node in sorted(machines.items(), key=lambda item: sum(gpu.total_bytes for gpu in item[1].devices)):
         with contextlib.suppress(ToolkitError):
-            plan = plan_on(spec, node, Ranks(_processes(spec, node), nodes, is_job=True))
+            plan = planning(node, Ranks(_processes(spec, node), nodes, is_job=True))
             if plan.fits and not plan.offload:
                 names.append(setting(f"instance_type={name!r}"))
         if len(names) == _SUGGESTED_INSTANCES:

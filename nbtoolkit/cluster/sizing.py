@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbtoolkit.cluster.jobs import JobSpec
 from nbtoolkit.common.errors import ToolkitError
@@ -13,12 +13,15 @@ from nbtoolkit.common.files import PathLike
 from nbtoolkit.common.messages import message_of, setting
 from nbtoolkit.common.units import GIB, format_bytes
 from nbtoolkit.data.chat.tokenizer import load_tokenizer
-from nbtoolkit.events import Listener, Note, ignore
+from nbtoolkit.events import Listener, Note
 from nbtoolkit.hardware.machine import Machine, named_machine, names_a_card, with_ram
 from nbtoolkit.planning import Occupancy, Plan, Ranks, make_plan
 from nbtoolkit.planning.planner import weight_file_bytes
 from nbtoolkit.planning.ranks import idle_warning
 from nbtoolkit.pretrained import hub
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 # Unknown cards are taken to be large ones, on which a plan shows the least that any card must have.
 _LARGE_CARD = "H200"
@@ -35,6 +38,10 @@ _ALLOCATABLE_SHARE = 0.9
 # The disk holds this much besides the model and the checkpoints: the rows, and the packages that pip adds.
 _FURTHER_DISK_BYTES = 10 * GIB
 _ADAPTER_COPIES_ON_DISK = 3
+
+
+Planning = Callable[[Machine, Ranks], Plan]
+"""Plans one job for a node and its processes."""
 
 
 class Sizing(NamedTuple):
@@ -74,8 +81,8 @@ def size_for_scheduler(
     ranks = dataclasses.replace(ranks, is_job=True, reserve_cards=True)
     like = _LARGE_CARD if machine is None else machine
 
-    def way_out() -> str:
-        fits_with_more = ram_bytes and plan_on(spec, node_for(like, ranks.per_node, None), ranks).fits
+    def way_out(planning: Planning) -> str:
+        fits_with_more = ram_bytes and planning(node_for(like, ranks.per_node, None), ranks).fits
         return " Without " + setting("memory") + ", the job asks for the RAM that it needs." if fits_with_more else ""
 
     node = node_for(like, ranks.per_node, ram_bytes)
@@ -90,23 +97,26 @@ def size_job(
     ranks: Ranks,
     *,
     cards_are_known: bool,
-    way_out: Callable[[], str],
+    way_out: Callable[[Planning], str],
 ) -> Sizing:
     """Plan a job for this node, and refuse it if it cannot run. `way_out` gives the target's own advice."""
     recipe = spec.recipe
     try:  # The nodes may have a network or a token that this computer lacks.
-        config = hub.load_config(recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code)
+        config = hub.suggested_config(recipe.model) or hub.load_config(
+            recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code
+        )
     except ToolkitError as error:
         return _unplanned(error, progress)
+    planning = _planning(spec, config, progress)
     try:
-        plan = plan_on(spec, node or node_for(_LARGE_CARD, ranks.per_node, None), ranks, progress)
+        plan = planning(node or node_for(_LARGE_CARD, ranks.per_node, None), ranks)
     except ToolkitError as error:
         if not spec.force:
             raise
         return _unplanned(error, progress)
 
     if cards_are_known:
-        require_fit(plan, spec, "No job was written.", way_out)
+        require_fit(plan, spec, "No job was written.", lambda: way_out(planning))
         summary = plan.verdict + (f" {plan.to_dict()['time']}" if plan.fits else "")
         if plan.sharding and recipe.sharding == "auto":
             progress(Note(plan.reasons["sharding"]))
@@ -135,18 +145,18 @@ def size_job(
     return Sizing(summary, plan if cards_are_known else None, ram_gib, download, disk)
 
 
-def plan_on(spec: JobSpec, node: Machine, ranks: Ranks, progress: Listener = ignore) -> Plan:
-    """The job's plan on this node. If the model's tokenizer cannot be had here, it is for rows of `max_length`."""
+def _planning(spec: JobSpec, config: PretrainedConfig, progress: Listener) -> Planning:
+    """If the model's tokenizer cannot be had here, the plans are for rows of `max_length`."""
     # Which card a process gets, and which kernels the image has, is found out on the node.
     recipe = spec.recipe.replace(device="cpu" if spec.recipe.device == "cpu" else "auto")
     if recipe.attention == "flash_attention_2":
         recipe = recipe.replace(attention="auto")
-    try:
-        return make_plan(recipe, spec.data, node, Occupancy(), ranks=ranks, progress=progress)
-    except ToolkitError:
-        if _has_tokenizer(spec):
-            raise
-    return make_plan(recipe, None, node, Occupancy(), ranks=ranks)
+    data = spec.data if _has_tokenizer(spec) else None
+
+    def planning(node: Machine, ranks: Ranks) -> Plan:
+        return make_plan(recipe, data, node, Occupancy(), ranks=ranks, config=config, progress=progress)
+
+    return planning
 
 
 def require_fit(plan: Plan, spec: JobSpec, outcome: str, way_out: Callable[[], str] = str) -> None:
