@@ -181,6 +181,7 @@ def _cache_file(model: CheckedModel) -> Path:
         plan.attention,
         plan.devices,
         plan.offload,
+        plan.sharding,
         plan.has_quantized_experts,
         plan.blueprint.peft_targets,
         plan.lora_variant,
