@@ -95,7 +95,7 @@ class Allowance:
             )
         no_sharding: str | None = "One process holds all the layers. Only the processes of `launch` can share them out."
         if self.ranks.world_size > 1:
-            no_sharding = why_no_sharding(recipe, self.config, self.anatomy, device)
+            no_sharding = why_no_sharding(recipe, self.config, self.anatomy, self.machine, device)
             if recipe.sharding is True and no_sharding:
                 way_out = " Set " + setting("sharding") + " to False or 'auto'."
                 raise ToolkitError(setting("sharding=True") + " cannot be used: " + no_sharding + way_out)

@@ -9,6 +9,7 @@ from nbtoolkit import hardware
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import setting
 from nbtoolkit.hardware import Machine
+from nbtoolkit.hardware.builds import is_older
 from nbtoolkit.hardware.choices import MASKS
 from nbtoolkit.planning.anatomy import Anatomy
 from nbtoolkit.pretrained.families import family_in
@@ -87,7 +88,9 @@ def idle_warning(batch_size: int, world_size: int) -> str | None:
     return setting("batch_size") + problem + " Raise " + setting("batch_size") + ", or use fewer processes."
 
 
-def why_no_sharding(recipe: Recipe, config: PretrainedConfig, anatomy: Anatomy, device: str) -> str | None:
+def why_no_sharding(
+    recipe: Recipe, config: PretrainedConfig, anatomy: Anatomy, machine: Machine, device: str
+) -> str | None:
     """Why this model's layers cannot be sharded with this recipe, or None if they can."""
     if recipe.offload is True:
         return setting("offload=True") + " keeps whole layers in each process's RAM."
@@ -95,6 +98,8 @@ def why_no_sharding(recipe: Recipe, config: PretrainedConfig, anatomy: Anatomy, 
         return "peft reads every whole matrix to make an adapter with " + setting("lora_variant='dora'") + "."
     if device == "mps":
         return "torch cannot gather tensors between Apple's GPUs."
+    if device == "cpu" and is_older(machine.torch.version, (2, 7)):
+        return f"On a CPU it needs torch 2.7 or later, and this is {machine.torch.version}."
     if anatomy.layers_share_weights:
         return "This model's layers share weights, so they cannot be gathered one at a time."
     if reason := family_in(config).no_offload:

@@ -8,9 +8,11 @@ from nbtoolkit import cli
 from nbtoolkit.common.units import GIB
 from nbtoolkit.recipe import fingerprinted
 from nbtoolkit.step.options import SpeedUps
+from tests.hardware.fakes import with_torch
 from tests.planning.shapes import llama
 
 describe = nbt.Machine.describe
+OLD_TORCH = with_torch(describe("A100-40GB"), version="2.6.0")
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +58,7 @@ def test_an_explicit_value_is_obeyed(plan):
     [
         ({"sharding": True, "offload": True}, "sharding=True cannot be used: offload=True keeps"),
         ({"sharding": True, "lora_variant": "dora"}, "lora_variant='dora'. Set sharding to False"),
+        ({"sharding": True, "device": "cpu", "machine": OLD_TORCH}, "needs torch 2.7 or later, and this is 2.6.0"),
         ({"machine": "colab-t4"}, "4 processes need a GPU each, but this machine offers 1"),
         ({"device": "cuda:1"}, "a device each"),
         ({"processes": 0}, "processes is 0"),

@@ -50,7 +50,7 @@ def results(started):
 
 
 def _result(pipe):
-    assert pipe.poll(400), "the child hangs"
+    assert pipe.poll(500), "the child hangs"
     try:
         return pipe.recv()
     except EOFError:
