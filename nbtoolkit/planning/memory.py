@@ -274,7 +274,7 @@ class Estimator:
         work = self.work
         is_ragged = settings.micro_batch_tokens < work.step_tokens < 0.95 * work.batch_size * work.longest_row
         share = _RAGGED_HEAP_WASTE if is_ragged else _HEAP_WASTE
-        if settings.checkpointing:
+        if settings.checkpointing or settings.sharding:  # Either has large tensors mapped outside the heap.
             return _REMAINING_SHARE * share * short_lived
 
         largest = LARGEST_FROM_HEAP / settings.matmul_size

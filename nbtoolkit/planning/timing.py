@@ -150,7 +150,7 @@ class RunTimer:
             quantization=settings.quantization,
             widen=self.options.widen and self.options.fused_lora,
             prepacked_weights=self.speed_ups.prepacked_weights,
-            frugal_heap=settings.device == "cpu" and bool(settings.gradient_checkpointing),
+            frugal_heap=settings.device == "cpu" and bool(settings.gradient_checkpointing or settings.sharding),
             workers=self.speed_ups.worker_threads,
         )
         result = trial_result(here, trial_settings)

@@ -276,7 +276,7 @@ class Job:
             with contextlib.ExitStack() as stack:
                 self._peak_meters = [stack.enter_context(hardware.PeakMeter(device)) for device in plan.devices]
                 if plan.device == "cpu":
-                    stack.enter_context(tuned_heap(frugal=plan.gradient_checkpointing))
+                    stack.enter_context(tuned_heap(frugal=plan.gradient_checkpointing or plan.sharding))
                 if self._reward_check:
                     stack.enter_context(self._reward_check.watching(self.run.directory))
                 self._add_adapter()
