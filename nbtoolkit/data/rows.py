@@ -230,7 +230,10 @@ class Data:
     @functools.cached_property
     def kinds(self) -> RowKinds:
         """Whether the answers have reasoning, call tools, or are labels."""
-        return RowKinds.of(self)
+        kinds = RowKinds.of(self)
+        # Rewordings repeat an answer about a document, which does not make it a label.
+        is_about_documents = kinds.labels and any(source and source.passage for source in self.provenance)
+        return replace(kinds, labels=()) if is_about_documents else kinds
 
     @functools.cached_property
     def multi_turn(self) -> bool:

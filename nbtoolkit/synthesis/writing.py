@@ -29,7 +29,8 @@ from nbtoolkit.synthesis.sifting import Sieve, could_be_from
 _QUESTIONS = """Write {count} different questions about the facts in this passage, each with its answer. \
 Ask about another fact each time, and vary the kind of question. \
 Each question names its subject, so that it is clear without the passage. \
-Each answer is one short sentence that the passage states. Use the passage's language.{asked}
+Each answer is a full sentence that the passage supports, such as "The bridge was built in 1932." \
+Use the passage's language.{asked}
 Reply with JSON: {{"pairs": [{{"question": "...", "answer": "..."}}]}}"""
 _CHECK = """Question: {question}
 Answer: {answer}
@@ -52,8 +53,8 @@ _ACCORDING_TO = re.compile(
 )
 
 _WORDINGS = 3
-_WORDS_PER_QUESTION = 18
-_MOST_QUESTIONS = 8
+_WORDS_PER_QUESTION = 8
+_MOST_QUESTIONS = 10
 _TOKENS_PER_PAIR = 160
 _EXAMPLES_SHOWN = 5
 _EXAMPLES_ASKED = 5

@@ -99,7 +99,7 @@ def test_each_kind_of_document_is_read_with_its_places_and_a_scan_is_named(serve
 
 
 def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
-    Path("a.md").write_text("The ferry leaves at 9. The bus leaves at 11. " + "Both are on time. " * 16)
+    Path("a.md").write_text("The ferry leaves at 9. The bus leaves at 11. " + "Both are on time. " * 6)
     answers = ["The ferry leaves at 9.", "The ferry leaves at 8.", "The ferry leaves at 11.", "I cannot answer that."]
     pairs = [{"question": f"According to the passage, when, take {n}?", "answer": a} for n, a in enumerate(answers)]
 
@@ -139,7 +139,7 @@ def test_what_a_passage_lacks_cannot_come_from_it(answer, could_be):
 def test_rows_are_spread_over_the_documents_and_nothing_is_asked_twice(server):
     for rows in (12, 60):
         data = made(server, HANDBOOK, rows)
-        assert len(set(texts(data))) == len(data) == rows
+        assert len(set(texts(data))) == len(data) == rows and not data.kinds.labels
         assert len({source.heading for source in data.provenance}) >= 5
     asked = len(server.requests)
     assert made(server, HANDBOOK, 60) == data and len(server.requests) == asked
