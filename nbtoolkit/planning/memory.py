@@ -409,7 +409,7 @@ def _saved_bytes(anatomy: Anatomy, layer: LayerSizes, work: Workload, settings: 
     elif layer.is_gated:
         mlp_tensors += 2
 
-    saved = (input_width + mlp_tensors * layer.mlp_width + layer.expert_width) * size
+    saved: float = (input_width + mlp_tensors * layer.mlp_width + layer.expert_width) * size
     saved += layer.norm_width * (size if options.fused_layers else _FP32)
     saved += settings.rank * len(adapted) * settings.matmul_size
     saved += _FP32 * (_packed_scan_width(layer.scan, work) if layer.scan and options.attention else layer.state_width)
