@@ -135,7 +135,7 @@ def add_synthesize_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_synthesize(args: argparse.Namespace) -> Outcome:
-    from nbtoolkit.runs.evaluating import load_for_answering
+    from nbtoolkit.runs import evaluating
     from nbtoolkit.synthesis.making import Order, check_output
 
     check_output(args.output, args.source)
@@ -143,7 +143,8 @@ def run_synthesize(args: argparse.Namespace) -> Outcome:
     source = args.source if len(args.source) > 1 else args.source[0]
     order = Order(source, args.rows, args.labels, args.kind, args.max_new_tokens, reading_options(args))
     with args.terminal.progress() as progress:
-        data = order.filled_by(endpoint or load_for_answering(args.teacher, progress), args.output_dir, progress)
+        teacher = endpoint or evaluating.load_for_answering(args.teacher, progress)
+        data = order.filled_by(teacher, args.output_dir, progress)
     path = data.save(args.output, overwrite=args.overwrite)
     result = {"path": path, "rows": len(data), "dropped": data.dropped, "teachers": data.teachers}
     return Outcome(f"{data!r}\n\nSaved {counted(len(data), 'row')} to {path}.", result | {"sample": list(data[:3])})

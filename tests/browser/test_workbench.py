@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 
 from nbtoolkit.runs.run import Run
 from tests.browser.lab import needs_chromium, open_notebook
+from tests.endpoints import serving
+from tests.synthesis.common import needs_the_extra, teacher
 
 pytestmark = needs_chromium
 
@@ -417,3 +419,16 @@ def test_two_notebooks_in_one_folder_keep_their_own_settings(bench):
     other.enter("LoRA rank", "4")
     other.shows("Kept in workbench-other.toml: LoRA rank 4")
     assert (bench.folder / "workbench.toml").read_text() == before
+
+
+@needs_the_extra
+def test_a_teacher_makes_the_rows(bench):
+    bench.open("Data")
+    bench.control("No rows yet? Have a larger model make them").check()
+    bench.upload("ferries.md", "# Ferries\n" + " ".join(f"The ferry to pier {n} is late." for n in range(4)))
+    bench.shows("Uploaded ferries.md")
+    with serving(teacher) as server:
+        bench.enter("Teacher's URL", server.url)
+        bench.control("Its model").last.fill("big")
+        bench.click("Make the rows")
+        bench.shows(re.compile("Done · model-written.jsonl.*Model-written by big.*Kept 12 rows", re.DOTALL))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ipywidgets
 
+from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.events import Listener
@@ -43,12 +44,12 @@ class RowMaker(Panel):
     def summary(self) -> str:
         return f"Rows made from {self.source.value}" if self.is_wanted.value else ""
 
-    def static_html(self) -> str:  # type: ignore[override]
-        return super().static_html() if self.is_wanted.value else ""
+    def static_html(self) -> markup.Html:
+        return super().static_html() if self.is_wanted.value else markup.Html("")
 
     def make(self, output_dir: PathLike, progress: Listener) -> Path:
         """Make the rows, and return the file that they are saved in."""
-        from nbtoolkit.runs.evaluating import load_for_answering
+        from nbtoolkit.runs import evaluating
         from nbtoolkit.synthesis.making import Order, check_output
 
         source, model, rows = typed_path(self.source.value), typed_path(self.model.value), self.rows.value.strip()
@@ -62,6 +63,6 @@ class RowMaker(Panel):
         options = {"prompt": self.column.value.strip() or None}
         order = Order(source, int(rows) if rows else None, labels or None, self.kind.value, 1024, options)
         with contextlib.ExitStack() as stack:
-            teacher = endpoint or load_for_answering(model, progress)
+            teacher = endpoint or evaluating.load_for_answering(model, progress)
             stack.callback(getattr(teacher, "unload", lambda: None))
             return order.filled_by(teacher, output_dir, progress).save(typed_path(self.output.value))
