@@ -84,9 +84,19 @@ def could_be_from(passage: str, question: str, answer: str) -> bool:
     """
     known = _stems(passage)
     names = {word for word in re.findall(r"(?<=[\w,] )\w+", answer) if word[0].isupper() and len(word) > 1}
-    numbers = {stem for stem in _stems(re.sub(r"(?i)\bone\b", "", answer)) if stem[0].isdigit()}
     added = {stem for stem in _stems(answer) - _stems(question) if len(stem) > _SHORT_WORD or not stem.isascii()}
-    return numbers | _stems(" ".join(names)) <= known and len(added & known) >= _LEAST_SHARE_IN_PASSAGE * len(added)
+    has_particulars = _numbers(answer) | _stems(" ".join(names)) <= known
+    return has_particulars and len(added & known) >= _LEAST_SHARE_IN_PASSAGE * len(added)
+
+
+def asks_the_same(question: str, rewording: str) -> bool:
+    """Whether a rewording is still a question, about the same numbers. Small teachers slip into statements."""
+    marks = ("?", "\uff1f", "\u061f")
+    return (rewording.endswith(marks) or not question.endswith(marks)) and _numbers(rewording) == _numbers(question)
+
+
+def _numbers(text: str) -> set[str]:
+    return {stem for stem in _stems(re.sub(r"(?i)\bone\b", "", text)) if stem[0].isdigit()}
 
 
 def _stems(text: str) -> set[str]:

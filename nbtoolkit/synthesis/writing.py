@@ -24,7 +24,7 @@ from nbtoolkit.model.endpoint import Manner
 from nbtoolkit.model.generation import Conversation
 from nbtoolkit.model.teachers import CHARACTERS_PER_TOKEN, Cost, Teacher, object_schema
 from nbtoolkit.synthesis.passages import Excerpt
-from nbtoolkit.synthesis.sifting import Sieve, could_be_from
+from nbtoolkit.synthesis.sifting import Sieve, asks_the_same, could_be_from
 
 _QUESTIONS = """Write {count} different questions about the facts in this passage, each with its answer. \
 Ask about another fact each time, and vary the kind of question. \
@@ -37,7 +37,7 @@ Answer: {answer}
 
 Does the passage say that this is the answer to this question? Reply with JSON: {{"supported": true or false}}"""
 _REWORD = """Ask the question below in two other ways, with other words and in the same language. \
-Keep its meaning and its names, and do not answer it. Reply with JSON: {{"rewordings": ["...", "..."]}}
+Both must be questions with the same meaning and the same names. Reply with JSON: {{"rewordings": ["...?", "...?"]}}
 
 Question: {question}"""
 _MORE = """Here are examples of a task, each a prompt with its answer.
@@ -137,10 +137,12 @@ class Writer:
         prompts = [_REWORD.format(question=pair.question) for pair in pairs]
         schemas = [object_schema(rewordings=_list_of(_TEXT, _WORDINGS - 1))] * len(pairs)
         replies = self._ask(prompts, schemas, [_TOKENS_PER_PAIR] * len(pairs), "Rewording questions")
-        return [
-            pair._replace(rewordings=tuple(filter(self.sieve.is_new, map(str.strip, reply.get("rewordings", ())))))
-            for pair, reply in zip(pairs, replies, strict=True)
-        ]
+        reworded = []
+        for pair, reply in zip(pairs, replies, strict=True):
+            texts = map(str.strip, reply.get("rewordings", ()))
+            alike = [t for t in texts if self.sieve.passes(None if asks_the_same(pair.question, t) else "changed")]
+            reworded.append(pair._replace(rewordings=tuple(filter(self.sieve.is_new, alike))))
+        return reworded
 
     def from_seeds(self, seeds: list[Pair], labels: Sequence[str], rows: int) -> list[Pair]:
         """New pairs like the seeds. With `labels`, the requests take turns at them, so that each gets its share."""

@@ -28,7 +28,7 @@ def teacher(asked):
         return {"supported": True}
     if "rewordings" in fields:
         subject = asked.prompt.rpartition("What of ")[2][:-1]
-        return {"rewordings": [f"Tell me whether {subject}.", f"Is it so that {subject}?"]}
+        return {"rewordings": [f"Do you know whether {subject}?", f"Is it so that {subject}?"]}
     if "examples" in fields:
         number = int(re.search(r"This is set (\d+)", asked.prompt)[1])
         answer = fields["examples"]["items"]["properties"]["answer"].get("enum", ["So it is."])[0]

@@ -16,7 +16,7 @@ from nbtoolkit.data.records import Reading
 from nbtoolkit.exporters.gguf import llama_cpp
 from nbtoolkit.model.teachers import ANSWERS_FOLDER, Teacher, object_schema
 from nbtoolkit.synthesis.passages import read_documents
-from nbtoolkit.synthesis.sifting import Sieve, could_be_from, groups_of
+from nbtoolkit.synthesis.sifting import Sieve, asks_the_same, could_be_from, groups_of
 from tests import pipeline
 from tests.endpoints import Raw, completion, serving
 from tests.exporters.common import needs_llama_cpp
@@ -104,6 +104,8 @@ def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
     pairs = [{"question": f"According to the passage, when, take {n}?", "answer": a} for n, a in enumerate(answers)]
 
     def reply(asked):
+        if "rewordings" in asked.fields:
+            return {"rewordings": ["At what time, take 0?", "It is not known."]}
         if "pairs" in asked.fields:
             return {"pairs": [*pairs, pairs[0]]}
         return (
@@ -115,7 +117,7 @@ def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
     server.reply = reply
     data = made(server, "a.md")
     assert texts(data)[0] == ("When, take 0?", answers[0]) and {answer for _, answer in texts(data)} == {answers[0]}
-    assert data.dropped == {"unsupported": 2, "refused": 1, "duplicate": 1}
+    assert data.dropped == {"unsupported": 2, "refused": 1, "duplicate": 1, "changed": 1}
     assert all(
         asked.prompt.startswith("<passage>\na.md") for asked in server.requests if "rewordings" not in asked.fields
     )
@@ -134,6 +136,11 @@ def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
 )
 def test_what_a_passage_lacks_cannot_come_from_it(answer, could_be):
     assert could_be_from("Ilsa sells tickets in three sizes. One costs 1,200 crowns.", "Tickets?", answer) == could_be
+
+
+def test_a_rewording_must_stay_the_same_question():
+    rewordings = ["Where is pier three?", "Where is pier 4?", "The place of pier 3 is unknown."]
+    assert [asks_the_same("Where do I find pier 3?", text) for text in rewordings] == [True, False, False]
 
 
 def test_rows_are_spread_over_the_documents_and_nothing_is_asked_twice(server):
