@@ -190,6 +190,9 @@ def _documents_in(source: object, kind: str, reading: Reading) -> list[Path]:
     names = source if isinstance(source, list | tuple) else [source]
     paths = [Path(os.path.expanduser(name)) for name in names if isinstance(name, str | os.PathLike) and name]
     are_paths = len(paths) == len(names) and all(map(os.path.exists, paths))
+    missing = [path for path in paths if not os.path.exists(path)]
+    if missing and all(path.suffix.lower() in DOCUMENT_ENDINGS for path in paths) and " " not in missing[0].name:
+        raise ToolkitError(f"There is no file or folder {missing[0]}. Check the path.")
     files = []
     for path in paths if are_paths and kind in ("auto", "documents") else ():
         files += [path / file for file in visible_files(path)] if path.is_dir() else [path]
@@ -229,6 +232,8 @@ def _rows_in(source: object, options: dict[str, Any]) -> Data:
         data = load_data(source, **only_column | {"response": ""} | options)
     if data.system_prompts.total() == len(data):
         return data
+    if any(name.lower().endswith(".md") for name in data.places.sources):
+        raise ToolkitError(f"{data.origin.name} is Markdown, and no list of prompts. Give its path as documents.")
     system = [say("system", options["system"])] if options.get("system") else []
     records = [
         {"messages": row.get("messages") or [*system, say("user", row["text"])], EXTRAS: extras}

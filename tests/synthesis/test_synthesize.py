@@ -240,6 +240,8 @@ def test_examples_give_more_of_their_kind(server):
     ("source", "options", "words"),
     [
         ("missing.pdf", {}, "no file or folder missing.pdf"),
+        ([HANDBOOK, "missing.pdf"], {}, "no file or folder missing.pdf"),
+        (HANDBOOK, {"kind": "prompts"}, "is Markdown"),
         (["a?"], {"rows": 0}, "rows is 0"),
         (["a?"], {"labels": "yes"}, "labels is 'yes'"),
         (["a?"], {"kind": "documents"}, "no document"),

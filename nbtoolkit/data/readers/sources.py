@@ -271,7 +271,8 @@ def _choose_reader(path: Path) -> FileReader:
         start = file.read(8)
     ending = _ending(path) or ".txt"
     if ending not in READERS:
-        raise ToolkitError(f"{path} has the ending {ending!r}. {_READABLE_KINDS}")
+        hint = " A larger model can make rows from a document: see synthesize." * (ending in (".pdf", ".docx", ".html"))
+        raise ToolkitError(f"{path} has the ending {ending!r}. {_READABLE_KINDS}{hint}")
     if start.startswith((_ZIP_START, XLS_START)):
         return read_workbook
     if start.startswith(_PARQUET_START):
