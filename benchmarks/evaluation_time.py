@@ -24,16 +24,16 @@ def main() -> None:
 
     model = nbt.load_run(args.run, progress=None)
     rows = nbt.load_data(args.test, progress=None).shuffle(seed=0)
-    baseline_scores = scoring.baseline_scores
+    baseline_replies = scoring.baseline_replies
     seconds = []
 
     def timed(*arguments: Any) -> Any:
         start = time.perf_counter()
-        scores = baseline_scores(*arguments)
+        scores = baseline_replies(*arguments)
         seconds.append(time.perf_counter() - start)
         return scores
 
-    scoring.baseline_scores = timed  # type: ignore[assignment]
+    scoring.baseline_replies = timed  # type: ignore[assignment]
     for count in args.test_rows:
         start = time.perf_counter()
         evaluation = nbt.evaluate(model, rows[:count], progress=None)

@@ -473,7 +473,8 @@ def evaluate(
     model: Model,
     data: Data,
     *,
-    against: Model | Run | PathLike | None = None,
+    against: Model | Endpoint | Run | PathLike | None = None,
+    judge: Model | Endpoint | Run | PathLike | None = None,
     metric: Metric | Sequence[Metric] | Mapping[str, Metric] | None = None,
     max_new_tokens: int | None = None,
     forgetting: bool = True,
@@ -484,7 +485,8 @@ def evaluate(
 
     The scores suit the task: labels, JSON, tool calls or text. They go by the final answer, without its reasoning.
 
-    against: a Model, Run or adapter to compare with. The default is the run that it went on from, or else its base.
+    against: a Model, Endpoint, Run or adapter to compare with. The default is the run it went on from, or its base.
+    judge: a Model or Endpoint that grades each answer. Its score, `judged`, decides for free text and short answers.
     metric: a score of your own, as a function of (answer, expected); or a list of them, or a dict of names to them.
         Further parameters get the `prompt`, or the row's column of their name.
     max_new_tokens: where answers are cut. Without it or a metric, that is at about twice the expected length.
@@ -501,6 +503,7 @@ def evaluate(
             _test_rows(data, model, listener),
             listener,
             against=against,
+            judge=judge,
             metric=metric,
             max_new_tokens=max_new_tokens,
             forgetting=forgetting,

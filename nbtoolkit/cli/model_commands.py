@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nbtoolkit import pipeline
 from nbtoolkit.cli import Outcome
 from nbtoolkit.cli.arguments import InputFile, add_reading_arguments, data_from, reading_options
+from nbtoolkit.cli.teachers import add_teacher_arguments, endpoint_from
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import user_path
 from nbtoolkit.data.prompt_files import PromptFile
@@ -124,12 +125,13 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="say above which confidence answers are this accurate, such as 0.95",
     )
-    parser.add_argument("--against", metavar="RUN", help="a run, adapter or model to compare with")
     parser.add_argument(
         "--no-forgetting", dest="forgetting", action="store_false", help="leave out the general questions"
     )
     parser.add_argument("--output", metavar="FILE", help="a .csv or .jsonl file to write, with a row for each answer")
     parser.add_argument("--overwrite", action="store_true", help="replace the file at --output")
+    add_teacher_arguments(parser, "against", "it is compared with")
+    add_teacher_arguments(parser, "judge", "grades the answers")
     add_reading_arguments(parser)
 
 
@@ -139,6 +141,8 @@ def run_evaluate(args: argparse.Namespace) -> Outcome:
     _check_output(args)
     if args.accuracy is not None:
         checked_accuracy(args.accuracy)
+    against = endpoint_from(args, "against") or args.against
+    judge = endpoint_from(args, "judge") or args.judge
     file = InputFile(args.data, args)
     model = _model_from(args)
     data = file.test_rows(model.trained.prompt_template, model.plan.method, model.trained.kinds.labels)
@@ -146,7 +150,8 @@ def run_evaluate(args: argparse.Namespace) -> Outcome:
         evaluation = pipeline.evaluate(
             model,
             data,
-            against=args.against,
+            against=against,
+            judge=judge,
             max_new_tokens=args.max_new_tokens,
             forgetting=args.forgetting,
             rewards=args.rewards,

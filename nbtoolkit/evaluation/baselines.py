@@ -1,4 +1,4 @@
-"""What could be had without fine-tuning: the commonest answer, the base model with a good prompt, and TF-IDF."""
+"""What could be had without fine-tuning: the commonest answer, TF-IDF, and the base model with a better prompt."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,7 @@ from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.messages import ChatMessage, is_answer, say
 from nbtoolkit.data.splitting import normalised
 from nbtoolkit.evaluation import tasks
-from nbtoolkit.evaluation.intervals import RowScores
-from nbtoolkit.evaluation.questions import Question, answer_limits
+from nbtoolkit.evaluation.questions import ROOM_FOR_A_SENTENCE, Question, answer_limits
 from nbtoolkit.evaluation.tasks import Reply, Task
 from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.installing import features
@@ -26,10 +25,12 @@ from nbtoolkit.model.generation import Conversation, ModelResponder
 MAJORITY = "majority"
 PROMPTED = "prompted"
 TFIDF = "tfidf"
+PASSAGE = "passage"
 NAMES = {
     MAJORITY: "always giving the commonest answer",
     PROMPTED: "the base model with instructions",
     TFIDF: "a simple TF-IDF classifier",
+    PASSAGE: "the base model with the passage in its prompt",
 }
 
 # The prompted baseline is shown so many training rows.
@@ -50,28 +51,44 @@ class SolvedExample(NamedTuple):
     answer: str
 
 
-def baseline_scores(
+def baseline_replies(
     task: Task,
     questions: Sequence[Question],
     data: Data,
     base: ModelResponder,
     read_training_rows: Callable[[], Data | None],
+    passages: Mapping[int, str],
     progress: Listener,
-) -> dict[str, dict[str, RowScores]]:
-    """The task's scores for each baseline that applies. `questions` are those that the verdict goes by.
+) -> dict[str, dict[int, Reply]]:
+    """The replies of each baseline that applies, by their rows. `questions` are those that the verdict goes by.
 
     `read_training_rows` may have to read a large file, so it is called only if a baseline learns from them.
     """
-    if not questions or task.kind in (tasks.FREE_TEXT, tasks.RAW_TEXT):
+    if not questions:
         return {}
-    replies = {MAJORITY: _majority(questions)}
+    replies = {} if task.kind == tasks.FREE_TEXT else {MAJORITY: _majority(questions)}
+    if task.kind in tasks.JUDGED_TASKS:
+        replies[PASSAGE] = _with_passages(questions, data, base, passages, progress)
     if task.kind in (tasks.LABELS, tasks.JSON):
         training_rows = read_training_rows()
         examples = _examples(training_rows) if training_rows else []
         replies[PROMPTED] = _prompted(task, questions, data, base, examples, progress)
         if task.kind == tasks.LABELS and examples:
             replies[TFIDF] = _tfidf(questions, examples, progress)
-    return {name: task.on_rows(by_row).scores(list(by_row.values())) for name, by_row in replies.items() if by_row}
+    return {name: by_row for name, by_row in replies.items() if by_row}
+
+
+def passages_of(data: Data, questions: Sequence[Question]) -> dict[int, str]:
+    """By its row, the passage that each question is about: the one it was written from, or its column `passage`."""
+    provenance = data.provenance
+    extras = data.extras
+    passages = {}
+    for question in questions:
+        source = provenance[question.row]
+        passage = (source and source.passage) or extras[question.row].get("passage")
+        if isinstance(passage, str) and passage.strip() not in question.prompt:
+            passages[question.row] = f"{source.heading}\n\n{passage}" if source and source.heading else passage
+    return passages
 
 
 def _examples(training_rows: Data) -> list[SolvedExample]:
@@ -129,6 +146,28 @@ def _prompted(
     texts = [final_form(answer.message).scored for answer in base.answer(conversations, limits, progress)]
     replies = [Reply(_label_in(text, labels) if labels else _json_in(text)) for text in texts]
     return dict(zip(rows, replies, strict=True))
+
+
+def _with_passages(
+    questions: Sequence[Question], data: Data, base: ModelResponder, passages: Mapping[int, str], progress: Listener
+) -> dict[int, Reply]:
+    """The answers of the base model when it has the right passage before it, as retrieval at its best would give."""
+    asked = [question for question in questions if question.row in passages]
+    requests = {}
+    for question, limit in zip(asked, answer_limits(base.chat, asked, (), ROOM_FOR_A_SENTENCE), strict=True):
+        *earlier, last = question.conversation_in(data).messages
+        prompt = f"{passages[question.row]}\n\nAnswer briefly from the text above.\n\n{last['content']}"
+        conversation = Conversation([*earlier, last | {"content": prompt}], question.tools)
+        if base.encode(conversation, room=question.answer_length(base.chat)):
+            requests[question.row] = conversation, limit
+    if too_long := len(asked) - len(requests):
+        problem = f"In {too_long:,} of {len(asked):,} rows the passage is too long for the base model"
+        progress(Note(f"{problem}, so that baseline leaves them out.", "warning"))
+    if not requests:
+        return {}
+    conversations, limits = zip(*requests.values(), strict=True)
+    answers = base.answer(conversations, limits, progress)
+    return {row: Reply.of(answer.message) for row, answer in zip(requests, answers, strict=True)}
 
 
 def _sample(questions: Sequence[Question]) -> list[Question]:

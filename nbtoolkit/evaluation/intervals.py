@@ -97,6 +97,13 @@ class Change:
         return -rise if self.name == "loss" else rise
 
 
+def restricted_to(scores: dict[str, RowScores], rows: set[int]) -> dict[str, RowScores]:
+    """The scores on some of their rows, without any score that applies to none of those."""
+    indices = np.array(sorted(rows))
+    restricted = {name: values.on_rows(indices) for name, values in scores.items()}
+    return {name: values for name, values in restricted.items() if len(values.rows)}
+
+
 def changes(before: Mapping[str, RowScores], after: Mapping[str, RowScores]) -> dict[str, Change]:
     """The change of each score that both have, on the rows that both have it for."""
     by_name = {}

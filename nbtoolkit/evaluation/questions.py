@@ -17,6 +17,8 @@ from nbtoolkit.model.generation import Conversation, ModelResponder
 _SLACK = 8
 # The least number of tokens that a model which reasons gets for that, on top of those for its answer.
 ROOM_TO_REASON = 256
+# The least for an answer that may be right in its own words. An untrained model takes a while to come to the point.
+ROOM_FOR_A_SENTENCE = 128
 
 
 @dataclass(frozen=True)

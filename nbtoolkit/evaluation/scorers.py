@@ -1,6 +1,7 @@
 """The scorers of an evaluation. Each takes one model's answers, and gives scores row by row.
 
-There is one for the task's scores, the loss, rewards, preferences, and each metric that the user gives.
+There is one for the task's scores, the loss, rewards, preferences, and each metric that the user gives. judge.py has
+the judge's.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from nbtoolkit.evaluation.questions import Question
 from nbtoolkit.evaluation.tasks import TITLES, Reply, Task
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.methods.rewards import Rewards, as_list
-from nbtoolkit.model.generation import ModelResponder
+from nbtoolkit.model.endpoint import NoAnswer
+from nbtoolkit.model.generation import ModelResponder, Responder
 from nbtoolkit.step.scoring import pair_log_probs, row_losses
 
 Metric = Callable[..., float | None]
@@ -40,11 +42,18 @@ _BY_POSITION = ("answer", "expected")
 class ModelAnswers:
     """One model's answers to the questions. `data` has the rows as that model is prompted."""
 
-    responder: ModelResponder
+    responder: Responder
+    """An Endpoint is no ModelResponder: it gives text alone, without tokens or their probabilities."""
     data: Data
     questions: Sequence[Question]
     answers: Sequence[Answer]
     progress: Listener
+
+    @property
+    def failed_rows(self) -> set[int]:
+        """The rows for which an Endpoint gave no answer."""
+        pairs = zip(self.questions, self.answers, strict=True)
+        return {question.row for question, answer in pairs if isinstance(answer, NoAnswer)}
 
 
 class Scorer(Protocol):
@@ -71,6 +80,8 @@ class LossScorer:
 
     def score(self, answered: ModelAnswers) -> dict[str, RowScores]:
         responder = answered.responder
+        if not isinstance(responder, ModelResponder):
+            return {}
         examples = responder.model.tokenized(answered.data, answered.progress, responder.kinds)
         if not self._has_warned:
             for warning in examples.warnings():
@@ -94,6 +105,8 @@ class RewardScorer:
     weights: Sequence[float] | None
     steps: int | None
     """Those of training, for the `trainer_state` that the functions get."""
+    encode: Callable[[str], list[int]]
+    """Gives the `completion_ids` of an Endpoint's answer."""
 
     def __post_init__(self) -> None:
         if self.weights is not None and len(self.weights) != len(self.rewards.names):
@@ -110,8 +123,12 @@ class RewardScorer:
         asked = [prompt for prompt in self.prompts.prompts if prompt.row in by_row]
         if not asked:
             return {}
-        tokens = [by_row[prompt.row].tokens[: prompt.limit] for prompt in asked]
-        answers = [answered.responder.read(ids, prompt.tools) for ids, prompt in zip(tokens, asked, strict=True)]
+        answers = [by_row[prompt.row] for prompt in asked]
+        if isinstance(answered.responder, ModelResponder):
+            tokens = [answer.tokens[: prompt.limit] for answer, prompt in zip(answers, asked, strict=True)]
+            answers = [answered.responder.read(ids, prompt.tools) for ids, prompt in zip(tokens, asked, strict=True)]
+        else:
+            tokens = list(map(self.encode, answers))
         state = TrainerState(global_step=self.steps or 0, max_steps=self.steps)
         table = np.array(self.rewards(asked, answers, tokens, self.prompts.columns, state))  # (answers, functions)
         rows = np.array([prompt.row for prompt in asked])
@@ -136,7 +153,7 @@ class PreferenceScorer:
     def score(self, answered: ModelAnswers) -> dict[str, RowScores]:
         """The reference and the base model have not moved, so all their pairs tie. A tie is half right."""
         responder = answered.responder
-        if responder.model.digest != self.reference.model.digest:
+        if not isinstance(responder, ModelResponder) or responder.model.digest != self.reference.model.digest:
             return {}  # Another base model has another reference.
         gains = np.zeros(len(self.pairs))
         if responder is not self.reference and responder.uses_adapter:

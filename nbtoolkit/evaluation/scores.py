@@ -22,6 +22,7 @@ from nbtoolkit.evaluation import baselines, tasks, thresholds, verdicts
 from nbtoolkit.evaluation.advice import capitalised
 from nbtoolkit.evaluation.cells import wrapped
 from nbtoolkit.evaluation.forgetting import Forgetting, GeneralAnswers
+from nbtoolkit.evaluation.grades import Grade, JudgeReport, Planted
 from nbtoolkit.evaluation.stored_messages import from_stored, to_stored
 from nbtoolkit.evaluation.thresholds import Classified, CoverageCurve, Threshold
 
@@ -105,7 +106,9 @@ class Scores:
     answer_scores: dict[str, tuple[float | None, ...]] = field(default_factory=dict, kw_only=True, hash=False)
     """The user's metrics and the rewards, for each answer."""
     are_right: tuple[bool | None, ...] | None = field(default=None, kw_only=True)
-    """None for free text, and for a row without an expected answer."""
+    """None for free text that no judge has decided, and for a row without an expected answer."""
+    grades: tuple[Grade | None, ...] = field(default=(), kw_only=True)
+    """The judge's grade and reason for each answer. Empty without a judge."""
     are_cut: tuple[bool, ...] = field(default=(), kw_only=True)
     """Whether the limit of tokens ended each answer."""
     task: str = field(default="", kw_only=True)
@@ -178,10 +181,11 @@ class Evaluation(Scores):
     places: RowPlaces = field(default_factory=RowPlaces)
     classified: tuple[Classified, ...] = ()
     """For a task of labels: what `classify` gives for each prompt. The scores go by the answers of `generate`."""
+    judge: JudgeReport | None = None
 
     @property
     def baselines(self) -> dict[str, float]:
-        """The task's deciding score for "majority", "prompted" and "tfidf", on the rows that were not trained on."""
+        """The deciding score of "majority", "prompted", "tfidf" and "passage", on the rows not trained on."""
         return {name: baseline.score for name, baseline in self.baseline_details.items()}
 
     @property
@@ -190,11 +194,12 @@ class Evaluation(Scores):
         has_forgotten = self.forgetting is not None and self.forgetting.flagged
         has_enough_rows = self.rows - self.trained_rows >= verdicts.FEW_ROWS
         beats_baselines = all(baseline.low > 0 for baseline in self.baseline_details.values())
-        return self.outcome == verdicts.BETTER and has_enough_rows and beats_baselines and not has_forgotten
+        has_objection = has_forgotten or bool(self.judge and self.judge.objection)
+        return self.outcome == verdicts.BETTER and has_enough_rows and beats_baselines and not has_objection
 
     @property
     def wrong_rows(self) -> list[int]:
-        """The indices, in `prompts` and `answers`, of the answers that are wrong. Free text has none."""
+        """The indices, in `prompts` and `answers`, of the answers that are wrong. Free text needs a judge."""
         return [index for index, is_right in enumerate(self.are_right or ()) if is_right is False]
 
     @property
@@ -252,6 +257,9 @@ class Evaluation(Scores):
         columns |= {f"{prefix}answer": scores.answers for prefix, scores in models}
         if self.are_right is not None:
             columns |= {f"{prefix}right": scores.are_right or () for prefix, scores in models}
+        for prefix, scores in models if self.judge else ():
+            columns[f"{prefix}judged"] = [grade and grade.is_right for grade in scores.grades]
+            columns[f"{prefix}judge_reason"] = [grade and grade.reason for grade in scores.grades]
         if any(any(scores.reasonings) for _, scores in models):
             columns |= {f"{prefix}reasoning": scores.reasonings for prefix, scores in models}
         if any(row.confidence is not None for row in self.classified):
@@ -277,6 +285,7 @@ class Evaluation(Scores):
             "before": self.before.to_dict(),
             "intervals": {name: span if math.isfinite(span[1]) else None for name, span in self.intervals.items()},
             "forgetting": self.forgetting and self.forgetting.to_dict(),
+            "judge": self.judge and {"name": self.judge.name, "objection": self.judge.objection},
             "task": self.task,
             "data_name": self.data_name,
             "rows": self.rows,
@@ -298,14 +307,19 @@ class Evaluation(Scores):
             "base": vars(self.base),
             "before": None if self.before is self.base else vars(self.before),
             "forgetting": self.forgetting and vars(self.forgetting),
+            "judge": self.judge and vars(self.judge),
             "run_directory": None,
             "verdict": to_stored(self.verdict),
         }
 
     @classmethod
     def from_record(cls, record: JsonObject) -> Evaluation:
-        """Read what `to_record` gave, after JSON has turned its tuples into lists. Format 1 lacks some fields."""
+        """Read what `to_record` gave, after JSON has turned its tuples into lists. Older formats lack some fields."""
         fields = _with_tuples(record)
+        for scores in filter(None, (fields, fields["base"], fields["before"])):
+            scores["grades"] = tuple(grade and Grade(*grade) for grade in scores.get("grades", ()))
+        if judge := fields.get("judge"):
+            fields["judge"] = JudgeReport(**judge | {"planted": tuple(Planted(*row) for row in judge["planted"])})
         fields["verdict"] = from_stored(record["verdict"])
         fields["places"] = RowPlaces(*fields.get("places", ()))
         fields["classified"] = tuple(Classified(*row) for row in fields.get("classified", ()))
@@ -409,6 +423,8 @@ class Evaluation(Scores):
         remarks = []
         if self.before is not self.base:
             remarks.append(f'"Before" is {self.compared_with}.')
+        if self.judge:
+            remarks.append(self.judge.remark)
         if self.trained_rows:
             remarks.append(f"The table includes {counted(self.trained_rows, 'row')} with a prompt that was trained on.")
         if self.cut:

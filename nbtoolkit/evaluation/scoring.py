@@ -7,9 +7,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
-
-import numpy as np
+from typing import TypeVar, cast
 
 from nbtoolkit.adapters.peft_adapter import PeftAdapter
 from nbtoolkit.common.errors import ToolkitError, count, switch
@@ -20,10 +18,18 @@ from nbtoolkit.data.chat.pairs import has_pairs
 from nbtoolkit.data.chat.prompts import reward_columns
 from nbtoolkit.evaluation import tasks, verdicts
 from nbtoolkit.evaluation.advice import TrainingFacts
-from nbtoolkit.evaluation.baselines import baseline_scores
+from nbtoolkit.evaluation.baselines import baseline_replies, passages_of
 from nbtoolkit.evaluation.forgetting import Forgetting, check_forgetting
-from nbtoolkit.evaluation.intervals import Change, RowScores, changes
-from nbtoolkit.evaluation.questions import Question, answer_limits, has_answers, questions_of, room_to_reason
+from nbtoolkit.evaluation.intervals import Change, RowScores, changes, restricted_to
+from nbtoolkit.evaluation.judge import Judge, JudgeScorer
+from nbtoolkit.evaluation.questions import (
+    ROOM_FOR_A_SENTENCE,
+    Question,
+    answer_limits,
+    has_answers,
+    questions_of,
+    room_to_reason,
+)
 from nbtoolkit.evaluation.scorers import (
     LossScorer,
     Metric,
@@ -43,8 +49,10 @@ from nbtoolkit.events import Listener, Note
 from nbtoolkit.installing import features
 from nbtoolkit.methods import method_named
 from nbtoolkit.methods.rewards import Rewards
+from nbtoolkit.model.endpoint import Endpoint, check_failures
 from nbtoolkit.model.generation import Conversation, ModelResponder
 from nbtoolkit.model.handle import Model
+from nbtoolkit.model.teachers import Teacher
 from nbtoolkit.pretrained import hub
 
 # Whom a model is compared with, in the verdict's words.
@@ -59,6 +67,8 @@ _ROOM_FOR_A_REWARD = 512  # As in GRPO's training by default.
 # full. That could take many times as long as the rest of the evaluation, so it gets only so many rows times labels.
 _KNOWS_THE_LABELS = 0.5
 _MOST_SCORED_IN_FULL = 20_000
+# Answers about documents repeat where a question is reworded. Only so few different ones are labels, as yes and no are.
+_MOST_LABELS_OF_DOCUMENTS = 5
 
 T = TypeVar("T")
 
@@ -97,7 +107,8 @@ def evaluate(
     history: TrainingHistory,
     progress: Listener,
     *,
-    against: Model | PeftAdapter | None = None,
+    against: Model | PeftAdapter | Endpoint | None = None,
+    judge: Judge | None = None,
     metric: object = None,
     max_new_tokens: int | None = None,
     forgetting: bool = True,
@@ -110,11 +121,13 @@ def evaluate(
     checks_forgetting = switch("forgetting", forgetting) and model.has_adapter
     if max_new_tokens is not None:
         count("max_new_tokens", max_new_tokens)
-    evaluator = _Evaluator(model, data, history, metrics_by_name(metric), rewards, max_new_tokens, progress)
+    evaluator = _Evaluator(model, data, history, metrics_by_name(metric), rewards, judge, max_new_tokens, progress)
+    # An Endpoint goes first, so that a wrong address or key costs no time.
+    of_endpoint = evaluator.result_of_endpoint(against) if isinstance(against, Endpoint) else None
     tuned = evaluator.result_of(evaluator.tuned)
     base = evaluator.result_of(evaluator.base) if model.has_adapter else tuned
     if against is not None:
-        before = evaluator.result_of(evaluator.responder_for(against))
+        before = of_endpoint or evaluator.result_of(evaluator.responder_for(cast("Model | PeftAdapter", against)))
         compared_with = OTHER
     elif evaluator.parent:
         before = evaluator.result_of(evaluator.parent)
@@ -136,6 +149,7 @@ class _Evaluator:
         history: TrainingHistory,
         metrics: dict[str, Metric],
         rewards: object,
+        judge: Judge | None,
         max_new_tokens: int | None,
         progress: Listener,
     ) -> None:
@@ -154,7 +168,9 @@ class _Evaluator:
         self._has_answers = has_answers(self._data)
         takes_prompts = self._rewards is not None or (bool(metrics) and not self._has_answers)
         self._questions = questions_of(self._data, self.tuned, progress, needs_answer=not takes_prompts)
+        self._passages = passages_of(data, self._questions)
         self._task = self._task_of_the_rows()
+        self._judge = JudgeScorer(judge, self._questions, progress) if judge else None
         self._scorers = self._all_scorers()
 
     def responder_for(self, other: Model | PeftAdapter) -> ModelResponder:
@@ -170,10 +186,24 @@ class _Evaluator:
         data = trained.prompted(self._given) if trained.base or trained.system else self._data
         conversations = [question.conversation_in(data) for question in self._questions]
         answers = responder.answer(conversations, self._limits(responder), self._progress)
-        answered = ModelAnswers(responder, data, self._questions, answers, self._progress)
+        return self._scored(ModelAnswers(responder, data, self._questions, answers, self._progress))
+
+    def result_of_endpoint(self, endpoint: Endpoint) -> _ScoredAnswers:
+        """An Endpoint's answers and their scores. It is prompted as the tuned model is."""
+        if not self._questions:
+            raise ToolkitError("An Endpoint has no loss, so it cannot be compared on raw text. Give rows with prompts.")
+        teacher = Teacher(endpoint, None)
+        conversations = [question.conversation_in(self._data) for question in self._questions]
+        answers = teacher.answer(conversations, self._limits(self.tuned), self._progress)
+        check_failures(answers, self._progress)
+        return self._scored(ModelAnswers(teacher, self._data, self._questions, answers, self._progress))
+
+    def _scored(self, answered: ModelAnswers) -> _ScoredAnswers:
+        """Give the answers to each scorer. A request that failed is no wrong answer, so its row has no score."""
         scores: dict[str, RowScores] = {}
         for scorer in self._scorers:
-            scores |= {name: values for name, values in scorer.score(answered).items() if len(values.rows)}
+            scores |= scorer.score(answered)
+        scores = restricted_to(scores, set(range(len(self._data))) - answered.failed_rows)
         if not scores:
             raise ToolkitError(f"No row of {self._data.origin.name} could be scored. Give rows that have answers.")
         return _ScoredAnswers(answered, scores)
@@ -196,8 +226,11 @@ class _Evaluator:
         rows, is_mostly_text = self._judged_rows(tuned)
         unseen = rows - self._trained_rows(rows)
         deciding_rows = unseen or rows
-        deciding = _on_rows(tuned.scores, deciding_rows)
         baselines = {} if is_mostly_text else self._baselines(unseen)
+        judge = self._judge.report if self._judge else None
+        deciding = restricted_to(tuned.scores, deciding_rows)
+        if is_mostly_text or not self._deciding_judge:
+            deciding.pop(tasks.JUDGED, None)
         over_baselines = {name: changes(scores, deciding) for name, scores in baselines.items()}
         earlier = {} if before is tuned else before.scores
 
@@ -233,6 +266,7 @@ class _Evaluator:
             confusions=[confusion for confusion in confusions if confusion[1] in self._task.labels],
             weakest_field=next((name for name, row in by_field.items() if row["accuracy"] < 1), None),
             training=self._history.training,
+            against_the_judge=judge.objection if judge else "",
         )
         verdict = verdicts.Verdict(evidence)
 
@@ -256,6 +290,7 @@ class _Evaluator:
             by_field=Breakdown("Field", by_field),
             confusions=confusions,
             forgetting=forgotten,
+            judge=judge,
             baseline_details=self._baseline_details(over_baselines),
             outcome=verdict.outcome,
             verdict=verdict.text,
@@ -284,7 +319,7 @@ class _Evaluator:
         most_tokens = hub.context_length(model.module.config) if max_length == "auto" else max_length
         chat = ChatFormat(model.tokenizer, self.tuned.kinds)
         prompts = Prompts(self._data, chat, answer_tokens=answer_tokens, most_tokens=most_tokens)
-        return RewardScorer(rewards, prompts, options.get("reward_weights"), model.plan.steps)
+        return RewardScorer(rewards, prompts, options.get("reward_weights"), model.plan.steps, chat.encode_text)
 
     def _report_unknown_rewards(self) -> None:
         """Warn that a reopened run lacks its reward functions, or raise if that leaves nothing to score."""
@@ -316,11 +351,10 @@ class _Evaluator:
         trained_labels = set(self._model.trained.kinds.labels)
         if self._history.trained_rows:  # Of many labels, most may have had only one training row.
             trained_labels |= self._history.trained_rows.short_answers_among(reply.text for reply in expected.values())
-        task = Task(expected, self._data.kinds.labels, trained_labels)
+        are_facts = 2 * len(self._passages) > len(expected) and len(set(expected.values())) > _MOST_LABELS_OF_DOCUMENTS
+        task = Task(expected, (), ()) if are_facts else Task(expected, self._data.kinds.labels, trained_labels)
         if task.kind == tasks.FREE_TEXT and not features.installed("sacrebleu"):
-            self._progress(
-                Note("Free text is scored by its loss alone. For chrF, run `pip install sacrebleu`.", "warning")
-            )
+            self._progress(Note("Free text gets no chrF score. For that, run `pip install sacrebleu`.", "warning"))
         return task
 
     def _all_scorers(self) -> list[Scorer]:
@@ -328,6 +362,8 @@ class _Evaluator:
         aim = self._rewards or self._preference_scorer()
         scorers: list[Scorer] = [aim] if aim else []
         scorers.append(TaskScorer(self._task))
+        if self._judge:
+            scorers.insert(0 if self._deciding_judge else len(scorers), self._judge)
         columns = reward_columns(self._data) if self._metrics else []
         for name, metric in self._metrics.items():
             scorers.append(MetricScorer(name, metric, columns, has_answers=self._has_answers))
@@ -345,7 +381,8 @@ class _Evaluator:
         """The most tokens that a model may write for each question."""
         if self._max_new_tokens:
             return [self._max_new_tokens] * len(self._questions)
-        least = _ROOM_FOR_A_METRIC if self._metrics else 0
+        is_judged = self._judge is not None and self._task.kind in tasks.JUDGED_TASKS
+        least = _ROOM_FOR_A_METRIC if self._metrics else ROOM_FOR_A_SENTENCE * is_judged
         limits = answer_limits(responder.chat, self._questions, self._labels, least)
         if self._rewards is None:
             return limits
@@ -378,6 +415,12 @@ class _Evaluator:
 
     # Judging
 
+    @property
+    def _deciding_judge(self) -> JudgeScorer | None:
+        """The judge, if the verdict goes by it. Labels, JSON and calls are read by programs, so they must be exact."""
+        is_trusted = self._judge is not None and not self._judge.report.objection
+        return self._judge if is_trusted and self._task.kind in tasks.JUDGED_TASKS else None
+
     def _judged_rows(self, tuned: _ScoredAnswers) -> tuple[set[int], bool]:
         """The rows that the verdict is about, and whether their loss must decide because too few are questions."""
         asked = {question.row for question in self._questions}
@@ -401,7 +444,13 @@ class _Evaluator:
         answers = result.answered.answers
         values = {name: scores.measure().value for name, scores in result.scores.items()}
         replies = self._with_expected([Reply.of(answer.message) for answer in answers])
-        rights = self._task.are_right(replies)
+        grades = self._judge.grades(result.answered) if self._judge else ()
+        failed = result.answered.failed_rows
+        rights: dict[int, bool | None]
+        if self._deciding_judge:
+            rights = {asked.row: grade.is_right for asked, grade in zip(self._questions, grades, strict=True) if grade}
+        else:
+            rights = {row: right for row, right in self._task.are_right(replies).items() if row not in failed}
         per_answer = {}
         for name, scores in result.scores.items():
             if name in self._metrics or name.startswith("reward"):
@@ -409,12 +458,13 @@ class _Evaluator:
                 per_answer[name] = tuple(by_row.get(question.row) for question in self._questions)
         return Scores(
             loss=values.get("loss", math.nan),
-            exact_match=self._task.exact_match(replies),
+            exact_match=values.get("exact_match", self._task.exact_match(replies)),
             metric=values.get(next(iter(self._metrics), "")),
             answers=tuple(final_form(answer.message).scored for answer in answers),
             reasonings=tuple(answer.reasoning for answer in answers),
             are_cut=tuple(answer.was_cut for answer in answers),
             are_right=tuple(rights.get(question.row) for question in self._questions) if rights else None,
+            grades=grades,
             scores=values,
             answer_scores=per_answer,
             task=tasks.PROMPTS if self._questions and not self._has_answers else self._task.kind,
@@ -464,7 +514,14 @@ class _Evaluator:
             return self._model.trained.prompted(training_data) if training_data else None
 
         questions = self._answerable(unseen)
-        return baseline_scores(self._task, questions, self._data, self.base, read_training_rows, self._progress)
+        replies = baseline_replies(
+            self._task, questions, self._data, self.base, read_training_rows, self._passages, self._progress
+        )
+        scores = {name: self._task.on_rows(by_row).scores(list(by_row.values())) for name, by_row in replies.items()}
+        if judge := self._deciding_judge:
+            for name, by_row in replies.items():
+                scores[name] |= judge.score_texts({row: reply.text for row, reply in by_row.items()})
+        return scores
 
     def _baseline_details(self, over_baselines: dict[str, dict[str, Change]]) -> dict[str, Baseline]:
         """Each baseline beside the model, by the score that says most about the task."""
@@ -475,13 +532,6 @@ class _Evaluator:
                 lead = leads[name]
                 details[baseline] = Baseline(name, lead.before, lead.after, lead.low, lead.high, lead.rows)
         return details
-
-
-def _on_rows(scores: dict[str, RowScores], rows: set[int]) -> dict[str, RowScores]:
-    """The scores on some of their rows, without any score that applies to none of those."""
-    indices = np.array(sorted(rows))
-    restricted = {name: values.on_rows(indices) for name, values in scores.items()}
-    return {name: values for name, values in restricted.items() if len(values.rows)}
 
 
 def _kinds(model: Model, data: Data) -> RowKinds:

@@ -33,8 +33,13 @@ FREE_TEXT = "free text"
 RAW_TEXT = "raw text"
 PROMPTS = "prompts"
 
+# The score of a judge, and the tasks that it decides, where a right answer can have other words than the expected one.
+JUDGED = "judged"
+JUDGED_TASKS = (FREE_TEXT, SHORT_ANSWERS)
+
 # The titles of the scores that lie between 0 and 1, and then of all built-in scores.
 SHARES = {
+    JUDGED: "Judged right",
     "preference_accuracy": "Preference accuracy",
     "exact_match": "Exact match",
     "macro_f1": "Macro F1",
@@ -58,6 +63,7 @@ TITLES = SHARES | {
 AIMS = ("preference_accuracy", "reward")
 # The scores whose title does not fit into a sentence.
 _IN_A_SENTENCE = {
+    JUDGED: "the share judged right",
     "json_match": "the share with all fields right",
     "json_fields": "the share of right fields",
     "tool_call": "the share of right calls",

@@ -81,11 +81,13 @@ class Evidence:
     """Those of one label with another, the commonest first."""
     weakest_field: str | None = None
     training: TrainingFacts | None = None
+    against_the_judge: str = ""
+    """Why the judge's score is not to be trusted. It is among the scores only where it decides."""
 
 
 def task_score(task: str, scores: Mapping[str, object]) -> str | None:
     """The name of the score that says most about the task itself."""
-    return next((name for name in _TASK_SCORES.get(task, ()) if name in scores), None)
+    return next((name for name in (tasks.JUDGED, *_TASK_SCORES.get(task, ())) if name in scores), None)
 
 
 class Verdict:
@@ -106,6 +108,8 @@ class Verdict:
         self._doubt = self._reason_for_doubt()
         self.outcome = self._outcome()
         self.text = f"{self._finding()}. " + capitalised(self._next_step()) + self._against_forgetting() + "."
+        if evidence.against_the_judge:
+            self.text += f" {capitalised(evidence.against_the_judge)}, so none of this rests on it: try a larger judge."
 
     # The outcome
 
@@ -121,6 +125,8 @@ class Verdict:
     def _task_scores(self) -> tuple[str, ...]:
         """The names of the scores that may decide this kind of task, the most telling first."""
         evidence = self._evidence
+        if tasks.JUDGED in evidence.scores:  # Alone, because chrF and the loss also reward a wrong answer's style.
+            return (tasks.JUDGED,)
         if evidence.task == tasks.SHORT_ANSWERS and evidence.answers_are_phrases:
             return "exact_match", "chrf"
         return _TASK_SCORES.get(evidence.task, ())
@@ -130,6 +136,8 @@ class Verdict:
         of_task = self._comparable(self._task_scores())
         if self._has_diverged:
             order = ["loss"]
+        elif tasks.JUDGED in of_task:
+            order = of_task
         elif self._aim:
             # DPO and GRPO may raise the loss on the data's answers, but the task's score must not fall.
             of_task = [name for name in of_task if name != "loss"]
@@ -297,8 +305,11 @@ class Verdict:
         """What the user should do next."""
         evidence = self._evidence
         training = evidence.training
+        retrieval = self._retrieval()
         if self._doubt:
-            return self._doubt
+            return self._doubt + (f"; {retrieval}" if retrieval else "")
+        if retrieval:
+            return retrieval
         if self._has_diverged:
             return "training has diverged, so train it again at a lower learning rate"
         if self._has_many_cut:
@@ -312,6 +323,19 @@ class Verdict:
         if training is None:
             return "read the answers of both models to see where they differ"
         return self._step_when_worse(training) if self.outcome == WORSE else self._step_when_no_better(training)
+
+    def _retrieval(self) -> str:
+        """The advice where the base model does better with the passage than training did, or as well. Else empty."""
+        evidence = self._evidence
+        if baselines.PASSAGE not in self._unbeaten or evidence.is_untrained or self._has_diverged or self._has_many_cut:
+            return ""
+        advice = "so look each question's passage up and put it in the prompt"
+        leads = evidence.over_baselines[baselines.PASSAGE]
+        if lost := next((leads[name] for name in self._task_scores() if name in leads and leads[name].direction), None):
+            score = tasks.format_score(lost.name, lost.before)
+            return f"retrieval serves better than training: {baselines.NAMES[baselines.PASSAGE]} gets {score}, {advice}"
+        is_a_draw = self._rival == baselines.PASSAGE and not self._doubt and self._direction(self.deciding_score) > 0
+        return f"retrieval serves as well as training, {advice}" if is_a_draw else ""
 
     def _raise_the_limit(self) -> str:
         count = self._evidence.cut_short

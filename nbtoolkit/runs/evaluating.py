@@ -21,12 +21,15 @@ from nbtoolkit.common.errors import ToolkitError, refused
 from nbtoolkit.data import Data, load_data
 from nbtoolkit.evaluation import scoring
 from nbtoolkit.evaluation.advice import TrainingFacts
+from nbtoolkit.evaluation.judge import Judge
 from nbtoolkit.evaluation.scores import Evaluation
 from nbtoolkit.evaluation.scoring import TrainingHistory
 from nbtoolkit.evaluation.trained_rows import TrainedRows
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.model import loaded_models, loading, lora
+from nbtoolkit.model.endpoint import Endpoint
 from nbtoolkit.model.handle import Model
+from nbtoolkit.model.teachers import Teacher
 from nbtoolkit.planning import make_plan
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.runs import reopening, training_rows
@@ -36,50 +39,70 @@ from nbtoolkit.runs.run import Run, keep_evaluation
 _MOST_STAGES = 100
 
 
-def evaluate(model: Model, data: Data, progress: Listener, *, against: object = None, **options: Any) -> Evaluation:
+def evaluate(
+    model: Model, data: Data, progress: Listener, *, against: object = None, judge: object = None, **options: Any
+) -> Evaluation:
     """Evaluate a model, and keep the result in its run's folder if its adapter is still the one saved there.
 
-    `against` is a Model, or what `load_run` or `load` takes. The `options` are those of `scoring.evaluate`.
+    `against` and `judge` are each a Model, an Endpoint, or what `load_run` or `load` takes. The `options` are those of
+    `scoring.evaluate`.
     """
-    with model.reserved("evaluating"), _opened(against, model, progress) as other:
+    against = _checked("against", against)
+    judge = _checked("judge", judge)
+    with contextlib.ExitStack() as stack:
+        # All are reserved first, so that none is unloaded to make room for one that is still to be loaded.
+        for loaded in dict.fromkeys(given for given in (model, against, judge) if isinstance(given, Model)):
+            stack.enter_context(loaded.reserved("evaluating"))
+        # Of a run on the same base only the adapter is read, which saves a second model.
+        adapter = _adapter_in(against) if isinstance(against, str) else None
+        stands_in = adapter and adapter.is_finished and _can_stand_in(adapter, model)
+        other = adapter if stands_in else stack.enter_context(_opened(against, progress))
         run = _run_of(model)
-        history = _history(model, data, run, other, progress)
+        if grader := stack.enter_context(_opened(judge, progress)):
+            output_dir = run.directory.parent if run else Path(model.plan.recipe.output_dir)
+            # By their digests, because the same run may have been loaded a second time.
+            compared = [Teacher(each, None).digest for each in (model, other) if isinstance(each, Model | Endpoint)]
+            options["judge"] = Judge(grader, output_dir, judge == against or Teacher(grader, None).digest in compared)
+        history = _history(model, data, run, None if isinstance(other, Endpoint) else other, progress)
         evaluation = scoring.evaluate(model, data, history, progress, against=other, **options)
     if run and model.run_directory and model.adapter_place == str(model.run_directory):
         keep_evaluation(run.directory, len(run.history), data, evaluation, is_against=against is not None)
     return evaluation
 
 
+def _checked(name: str, given: object) -> Model | Endpoint | str | None:
+    """A Model, an Endpoint or None as it is, and otherwise the folder or Hub name to load."""
+    if isinstance(given, Model | Endpoint | None):
+        return given
+    if not isinstance(given, Run | str | os.PathLike):
+        accepted = "a loaded Model, an Endpoint, a Run, or the folder or Hub name of a run, an adapter or a model"
+        raise refused(name, given, accepted)
+    return str(given.directory if isinstance(given, Run) else given)
+
+
 @contextlib.contextmanager
-def _opened(against: object, model: Model, progress: Listener) -> Iterator[Model | PeftAdapter | None]:
-    """The model to compare with. Of a run on the same base only the adapter is read, which saves a second model."""
-    if against is None or against is model:
-        yield against
-    elif isinstance(against, Model):
-        with against.reserved("evaluating"):
-            yield against
-    elif not isinstance(against, Run | str | os.PathLike):
-        raise refused(
-            "against", against, "a loaded Model, a Run, or the folder or Hub name of a run, an adapter or a model"
-        )
-    else:
-        source = str(against.directory if isinstance(against, Run) else against)
-        adapter = None
-        with contextlib.suppress(ToolkitError):  # A run may have checkpoints alone. Loading it names any other cause.
-            adapter = peft_adapter.find(source)
-        if adapter and adapter.is_finished and _can_stand_in(adapter, model):
-            yield adapter
-            return
-        other = _loaded(source, adapter is not None, progress)
-        try:
-            yield other
-        finally:
-            other.unload()
+def _opened(given: Model | Endpoint | str | None, progress: Listener) -> Iterator[Model | Endpoint | None]:
+    """What was given, or else the Model that it names, which is loaded and reserved for as long as the block lasts."""
+    if not isinstance(given, str):
+        yield given
+        return
+    model = load_for_answering(given, progress)
+    try:
+        with model.reserved("evaluating"):
+            yield model
+    finally:
+        model.unload()
 
 
-def _loaded(source: str, is_adapter: bool, progress: Listener) -> Model:
+def _adapter_in(source: str) -> PeftAdapter | None:
+    with contextlib.suppress(ToolkitError):  # A run may have checkpoints alone. Loading it names any other cause.
+        return peft_adapter.find(source)
+    return None
+
+
+def load_for_answering(source: str, progress: Listener) -> Model:
     """The Model of a run, an adapter, or a base model's folder or Hub name."""
-    if is_adapter and peft_adapter.is_bare_adapter(source):
+    if _adapter_in(source) and peft_adapter.is_bare_adapter(source):
         return reopening.load_adapter(source, progress, {})
     if os.path.isdir(source) and not os.path.exists(os.path.join(source, "config.json")):
         return reopening.load_run(Run.open(source), progress, {})

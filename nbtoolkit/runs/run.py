@@ -1,6 +1,6 @@
 """`Run`, which shows a training run and its folder, and the evaluations that are kept there.
 
-The folder has one evaluation for each set of rows, so that a restart loses none.
+The folder has one evaluation for each set of rows and each judge, so that a restart loses none.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from nbtoolkit.runs import checkpoints, folder, naming
 from nbtoolkit.runs.folder import EVALUATIONS, RunRecord
 from nbtoolkit.runs.writer import is_locked
 
-_EVALUATION_FORMAT = 2
+_EVALUATION_FORMAT = 3
 # Ends the name of an evaluation against a model that the user named.
 _AGAINST = "-against"
 # These always come from run.json. The adapter's scale is not in its weights, so an edited recipe.toml would change its
@@ -338,15 +338,17 @@ def keep_evaluation(directory: Path, steps: int, rows: Data, evaluation: Evaluat
     """Store an evaluation in a run's folder. One against another model leaves the run's own verdict in place."""
     made = datetime.datetime.now(datetime.UTC).isoformat()
     content = {"format": _EVALUATION_FORMAT, "steps": steps, "made": made, "evaluation": evaluation.to_record()}
-    name = rows.digest + (_AGAINST if is_against else "")
+    judge = f"-{evaluation.judge.digest}" if evaluation.judge else ""
+    name = rows.digest + judge + (_AGAINST if is_against else "")
     with contextlib.suppress(WriteError):  # A run on a read-only disk can still be evaluated.
         write_text(directory / EVALUATIONS / f"{name}.json", json.dumps(content))
 
 
 def kept_evaluation(directory: Path, steps: int, digest: str) -> Evaluation | None:
-    """The stored evaluation on the rows that have this `Data.digest`."""
-    kept = _read_evaluation(directory / EVALUATIONS / f"{digest}.json", steps)
-    return kept.evaluation if kept else None
+    """The newest stored evaluation on the rows that have this `Data.digest`, with whichever judge."""
+    files = [file for file in (directory / EVALUATIONS).glob(f"{digest}*.json") if not file.stem.endswith(_AGAINST)]
+    kept = [found for file in files if (found := _read_evaluation(file, steps))]
+    return max(kept, key=lambda found: found.made).evaluation if kept else None
 
 
 def _latest_evaluation(directory: Path, steps: int) -> Evaluation | None:
@@ -365,7 +367,7 @@ def _read_evaluation(file: Path, steps: int) -> _KeptEvaluation | None:
     """Read a stored evaluation. None if the file is damaged, or if the run has been trained further since."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         content = json.loads(file.read_bytes())
-        if content["format"] in (1, _EVALUATION_FORMAT) and content["steps"] == steps:
+        if content["format"] in (1, 2, _EVALUATION_FORMAT) and content["steps"] == steps:
             evaluation = Evaluation.from_record(content["evaluation"])
             return _KeptEvaluation(content["made"], dataclasses.replace(evaluation, run_directory=file.parents[1]))
     return None

@@ -24,9 +24,10 @@ _ROWS_PER_PAGE = 5
 # Each takes whether the answer was right before, and whether it is right after. None means that it was not judged.
 _FILTERS: dict[str, Callable[[bool | None, bool | None], bool | None]] = {
     "Wrong answers": lambda before, after: after is False,
-    "Fixed by training": lambda before, after: after and not before,
-    "Broken by training": lambda before, after: before and not after,
+    "Fixed by training": lambda before, after: after and before is False,
+    "Broken by training": lambda before, after: before and after is False,
 }
+_GRADES = {True: "Judged right", False: "Judged wrong", None: "Not judged"}
 
 
 class Comparison(Panel):
@@ -126,8 +127,8 @@ def _confidence(evaluation: Evaluation, row: int) -> str:
 
 
 def _answer_cell(scores: Scores, row: int, footnote: str = "") -> markup.Html:
-    """An answer after its folded reasoning, marked right or wrong if it was judged."""
-    parts = []
+    """An answer after its folded reasoning, marked right or wrong if that is known, and with any judge's reason."""
+    parts: list[str] = []
     if row < len(scores.reasonings) and scores.reasonings[row]:
         parts.append(markup.folded("Reasoning", scores.reasonings[row]))
     is_right = None if scores.are_right is None else scores.are_right[row]
@@ -135,4 +136,7 @@ def _answer_cell(scores: Scores, row: int, footnote: str = "") -> markup.Html:
         parts.append(markup.tag("b", "✓ ", style=f"color:{markup.GREEN}"))
     elif is_right is not None:
         parts.append(markup.tag("b", "✕ ", style=f"color:{markup.RED}"))
-    return text_cell(*parts, scores.answers[row], footnote)
+    parts += [scores.answers[row], footnote]
+    if scores.grades and (grade := scores.grades[row]):
+        parts.append(markup.muted(f"{_GRADES[grade.is_right]}: {grade.reason}"))
+    return text_cell(*parts)

@@ -34,7 +34,9 @@ _COMPARED_SETTINGS = (
 _USUAL_SETTINGS = ("learning_rate", "lora_rank", "quantization")
 _NOT_EVALUATED = "not evaluated"
 _GO_BY_SCORE = "A lower loss need not mean better answers. Evaluate the runs, and compare their scores."
-_OTHER_ROWS = "Figures with different letters do not compare: they come from different rows, prompts or methods."
+_OTHER_ROWS = (
+    "Figures with different letters do not compare: they come from different rows, prompts, methods or judges."
+)
 
 _Columns = dict[str, Sequence[str]]
 """A table's columns by title, each with one cell for each run."""
@@ -246,7 +248,8 @@ def _scored_rows(evaluation: Evaluation | None) -> Hashable:
     """A value that is equal for scores which compare. None without a score."""
     if evaluation is None:
         return None
-    return evaluation.deciding_score, evaluation.expected or evaluation.data_name, evaluation.prompts
+    judge = evaluation.judge.digest if evaluation.judge and evaluation.deciding_score == tasks.JUDGED else None
+    return evaluation.deciding_score, judge, evaluation.expected or evaluation.data_name, evaluation.prompts
 
 
 def _held_out_rows(run: Run) -> Hashable:

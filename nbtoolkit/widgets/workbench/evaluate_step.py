@@ -21,6 +21,7 @@ from nbtoolkit.widgets.charts import headline_charts, loss_chart
 from nbtoolkit.widgets.comparison import Comparison
 from nbtoolkit.widgets.data_picker import LoadArguments
 from nbtoolkit.widgets.downloads import Download
+from nbtoolkit.widgets.teacher_picker import EndpointPicker
 from nbtoolkit.widgets.wording import for_widgets
 from nbtoolkit.widgets.workbench.data_choice import RunNote, held_out_digest
 from nbtoolkit.widgets.workbench.data_step import DataStep
@@ -35,6 +36,10 @@ if TYPE_CHECKING:
 # The choices under "Test on".
 _TEST_FILE = "file"
 _OWN_ROWS = "own"
+# Those under "Judge".
+_NO_JUDGE = "None"
+_LOADED_JUDGE = "A model to load here"
+_SERVED_JUDGE = "A model on a server"
 _PROMPTING = ("prompt", "response", "system")
 _NOTHING_HELD_OUT = (
     'No rows were held out from this run. In the step Data, under "Hold out", choose a test file, or choose a share '
@@ -63,6 +68,11 @@ class EvaluateStep(WorkbenchStep):
         self._data = data
         self.test_on = labelled(ipywidgets.Dropdown, "Test on")
         self._file_in_test_on = ""
+        self.judge = labelled(ipywidgets.Dropdown, "Judge", options=(_NO_JUDGE, _LOADED_JUDGE, _SERVED_JUDGE))
+        self.judge_model = labelled(ipywidgets.Text, "Judge's model", placeholder="A Hub name, a folder or a run")
+        self.judge_endpoint = EndpointPicker("Judge")
+        # What the judge's controls held when each run was last evaluated here.
+        self._judged_by: dict[Path, object] = {}
         self._description = hidden_line()
         self.curve = hidden_line()
         self._version_in_curve: object = None
@@ -70,9 +80,10 @@ class EvaluateStep(WorkbenchStep):
         self._read_for_runs: dict[Path, _TestRows] = {}
         self._split_when_read: object = None
         self.add_button("Evaluate", self._evaluate, style="primary")
-        self.lay_out(run_picker, self.test_on, self._description)
+        self.lay_out(run_picker, self.test_on, self._description, self.judge, self.judge_model, self.judge_endpoint)
         self.body.children += (self.curve,)
-        self.test_on.observe(self.guarded(lambda change: self.on_change()), "value")
+        for dropdown in (self.test_on, self.judge):
+            dropdown.observe(self.guarded(lambda change: self.on_change()), "value")
 
     @property
     def evaluation(self) -> Evaluation | None:
@@ -80,7 +91,7 @@ class EvaluateStep(WorkbenchStep):
         return self.evaluation_of(run) if run else None
 
     def evaluation_of(self, run: Run) -> Evaluation | None:
-        """A run's evaluation on the rows that it would be judged on now, from memory or from its folder."""
+        """A run's latest evaluation on the rows that it would be tested on now, from memory or from its folder."""
         from nbtoolkit.runs.run import kept_evaluation
 
         evaluations = self._session.evaluations
@@ -93,8 +104,10 @@ class EvaluateStep(WorkbenchStep):
         return evaluations.get(key)
 
     def is_wanted_for(self, run: Run) -> bool:
-        """Whether a run has rows to be judged on, and no evaluation on them."""
-        return run.status != "running" and bool(self._test_rows(run).digest) and not self.evaluation_of(run)
+        """Whether a run has rows to be judged on, and no evaluation on them by the chosen judge."""
+        lacks_the_judge = self.judge.value != _NO_JUDGE and self._judged_by.get(run.directory) != self._judge_as_typed()
+        is_missing = lacks_the_judge or not self.evaluation_of(run)
+        return run.status != "running" and bool(self._test_rows(run).digest) and is_missing
 
     def evaluate_run(self, run: Run, progress: Listener) -> None:
         from nbtoolkit.runs.evaluating import evaluate
@@ -102,9 +115,11 @@ class EvaluateStep(WorkbenchStep):
         test = self._test_rows(run)
         if not test.digest:
             raise ToolkitError(test.description)
+        judge = self._chosen_judge()
         rows = test.rows or self._rows_kept_from(run)
         model = self._run_picker.load(run, progress)
-        self._session.evaluations[version_of(run), test.digest] = evaluate(model, rows, progress)
+        self._session.evaluations[version_of(run), test.digest] = evaluate(model, rows, progress, judge=judge)
+        self._judged_by[run.directory] = self._judge_as_typed()
 
     def status(self) -> StepStatus:
         if evaluation := self.evaluation:
@@ -122,6 +137,8 @@ class EvaluateStep(WorkbenchStep):
     def draw(self) -> None:
         run = self._run_picker.run
         self._draw_test_rows(run)
+        set_visible(self.judge_model, self.judge.value == _LOADED_JUDGE)
+        set_visible(self.judge_endpoint, self.judge.value == _SERVED_JUDGE)
         evaluation = self.evaluation
         self.buttons["Evaluate"].button_style = "" if evaluation else "primary"
         if evaluation and self.result is None:
@@ -139,6 +156,20 @@ class EvaluateStep(WorkbenchStep):
     def _evaluate(self) -> None:
         self.evaluate_run(self._run_picker.require_run(), self.progress)
         self.set_result(None)  # `draw` then shows the new evaluation.
+
+    def _chosen_judge(self) -> object:
+        """An Endpoint, the name of a model to load, or None."""
+        if self.judge.value == _NO_JUDGE:
+            return None
+        is_served = self.judge.value == _SERVED_JUDGE
+        judge = self.judge_endpoint.endpoint() if is_served else self.judge_model.value.strip()
+        if not judge:
+            control = self.judge_endpoint.url if is_served else self.judge_model
+            raise ToolkitError(f'Fill in "{control.description}", or choose "{_NO_JUDGE}" under "Judge".')
+        return judge
+
+    def _judge_as_typed(self) -> object:
+        return self.judge.value, self.judge_model.value, self.judge_endpoint.typed
 
     # The rows
 
