@@ -260,7 +260,7 @@ def _scan_in_chunks(inputs: ScanInputs, state: Tensor, stage: _Stage, delta_rule
     sizes = [count * heads for count in stage.chunk_counts]
     state = state.flatten(0, 1)
     outputs = []
-    last_states = []
+    last_states: list[Tensor] = []
     for going_on, *chunk in zip([*sizes[1:], 0], *(tensor.split(sizes) for tensor in per_chunk), strict=True):
         query, key, value, mixing, scores, from_start, to_end = chunk
         if delta_rule:
