@@ -32,7 +32,8 @@ class Provenance:
         if not (isinstance(stored, dict) and isinstance(stored.get("teacher"), str)):
             return None
         types = {field.name: int if field.name == "page" else str for field in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in stored.items() if type(value) is types.get(name)})
+        fields: JsonObject = {name: value for name, value in stored.items() if type(value) is types.get(name)}
+        return cls(**fields)
 
     def as_extras(self) -> JsonObject:
         return {PROVENANCE: {name: value for name, value in vars(self).items() if value is not None}}

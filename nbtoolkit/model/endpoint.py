@@ -349,7 +349,7 @@ def _fits(content: str, schema: JsonObject) -> bool:
 
 def _as_sent(message: ChatMessage) -> JsonObject:
     """A message with the API's fields alone. The arguments of its calls are JSON text there."""
-    sent = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
+    sent: JsonObject = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": as_text(call["function"]["arguments"])}
         sent.setdefault("tool_calls", []).append(call | {"function": function})

@@ -34,6 +34,7 @@ from nbtoolkit.synthesis.sifting import groups_of
 from nbtoolkit.synthesis.writing import Pair, Writer
 
 KINDS = ("auto", "documents", "prompts", "examples")
+_READING_OPTIONS = {"prompt", "response", "system", "on_error", "encoding", "ignore", "parse_chat"}
 _USUAL_EXAMPLES = 100
 _LARGER = " Try a larger teacher."
 
@@ -49,8 +50,8 @@ class Order:
         self._max_new_tokens = count("max_new_tokens", max_new_tokens)
         self._kind = one_of(*KINDS)("kind", kind)
         options = {name: value for name, value in options.items() if value is not None}
-        if unknown := options.keys() - load_data.__kwdefaults__.keys():
-            raise not_one_of("argument", min(unknown), load_data.__kwdefaults__)
+        if unknown := options.keys() - _READING_OPTIONS:
+            raise not_one_of("argument", min(unknown), sorted(_READING_OPTIONS))
         self._system = options.get("system")
         reading = Reading(lambda names: False, options.get("encoding"))
         files = _documents_in(source, kind, reading)
@@ -108,7 +109,7 @@ class Order:
         answers: dict[int, ChatMessage | None] = {}
         waiting = iter(range(len(rows)))
         while True:
-            asked = []
+            asked: list[int] = []
             while len(answers) + len(asked) < (self._rows or len(rows)) and (index := next(waiting, None)) is not None:
                 if _answer_of(rows[index]) and not self._replaces_answers:
                     answers[index] = None
@@ -165,7 +166,8 @@ class Order:
         links = [(row - 1, row) for row, (rank, _, _) in enumerate(wordings) if rank]
         questions = [text for _, _, text in wordings]
         groups = groups_of(questions, [pairs[at].answer for _, at, _ in wordings], links)
-        records, places = [], []
+        records: list[RowDict] = []
+        places: list[str] = []
         for (_, at, question), group in zip(wordings, groups, strict=True):
             _, answer, excerpt, _ = pairs[at]
             if excerpt and self._kind == "examples":
@@ -229,7 +231,8 @@ def _rows_in(source: object, options: dict[str, Any]) -> Data:
         data = load_data(source, **options)
     except UnclearColumns as error:
         only_column = {"prompt": error.columns[0]} if len(error.columns) == 1 else {}
-        data = load_data(source, **only_column | {"response": ""} | options)
+        options = only_column | {"response": ""} | options
+        data = load_data(source, **options)
     if data.system_prompts.total() == len(data):
         return data
     if any(name.lower().endswith(".md") for name in data.places.sources):

@@ -115,8 +115,10 @@ def _as_markdown(file: Path, reading: Reading) -> str:
     page = BeautifulSoup(html, "html.parser")
     for element in page.select("script, style, title, nav, footer, template, noscript, svg, [hidden]"):
         element.extract()
-    options = {"heading_style": "atx", "strip": ["a", "img"], "escape_underscores": False, "escape_asterisks": False}
-    return str(MarkdownConverter(**options).convert_soup(page))
+    converter = MarkdownConverter(
+        heading_style="atx", strip=["a", "img"], escape_underscores=False, escape_asterisks=False
+    )
+    return converter.convert_soup(page)
 
 
 def _has_text(text: str) -> bool:

@@ -112,7 +112,7 @@ def groups_of(questions: Sequence[str], answers: Sequence[str], links: Iterable[
     """
     pairs = [(copy.first, copy.second) for copy in near_copies(list(map(tokens_of, questions)))]
     stems = list(map(_stems, questions))
-    by_answer = defaultdict(list)
+    by_answer: dict[str, list[int]] = defaultdict(list)
     for index, answer in enumerate(answers):
         earlier = by_answer[key_of(tokens_of(answer))]
         for other in earlier[-_NEIGHBOURS:]:
