@@ -86,7 +86,7 @@ def size_for_scheduler(
         return " Without " + setting("memory") + ", the job asks for the RAM that it needs." if fits_with_more else ""
 
     node = node_for(like, ranks.per_node, ram_bytes)
-    is_known = machine is not None or spec.recipe.device == "cpu"
+    is_known = machine is not None or (spec.recipe.device == "cpu" and ram_bytes is not None)
     return size_job(spec, progress, node, ranks, cards_are_known=is_known, way_out=way_out)
 
 
@@ -121,21 +121,17 @@ def size_job(
         if plan.sharding and recipe.sharding == "auto":
             progress(Note(plan.reasons["sharding"]))
     else:
-        summary = (
-            (
-                f"Not checked, because the cards are not known. Each needs at least "
-                f"{format_bytes(plan.memory.least_bytes)}, or the job will be slow or fail. "
-            )
-            + setting("machine=", verb="Pass")
-            + " with a card's name to plan it."
-        )
+        summary = _least_need(plan)
     if not plan.fits or (not cards_are_known and plan.memory.least_bytes > _SMALLEST_CARD_BYTES):
         progress(Note(summary, "warning"))
     for warning in plan.warnings:
         if warning != idle_warning(recipe.batch_size, ranks.world_size):  # Each target has given that one.
             progress(Note(warning, "warning"))
 
-    wanted = max(_LEAST_RAM_GIB_PER_PROCESS * ranks.per_node, math.ceil(_RAM_MARGIN * plan.memory.node_ram_bytes / GIB))
+    needed = plan.memory.node_ram_bytes
+    if plan.device == "cpu" and not cards_are_known:  # That plan spends all that it can of the most RAM.
+        needed = ranks.per_node * plan.memory.least_bytes
+    wanted = max(_LEAST_RAM_GIB_PER_PROCESS * ranks.per_node, math.ceil(_RAM_MARGIN * needed / GIB))
     ram_gib = min(wanted, math.ceil(_ALLOCATABLE_SHARE * plan.machine.cpu.total_bytes / GIB))
     files = weight_file_bytes(config, plan.blueprint.anatomy)
     disk = files + _ADAPTER_COPIES_ON_DISK * plan.memory.adapter_bytes + _FURTHER_DISK_BYTES
@@ -143,6 +139,16 @@ def size_job(
     if download:
         summary += f" The model's files take {format_bytes(download)} of disk."
     return Sizing(summary, plan if cards_are_known else None, ram_gib, download, disk)
+
+
+def _least_need(plan: Plan) -> str:
+    """What a plan for the largest node tells about one that is not known."""
+    if not plan.fits:
+        return f"The nodes are not known, so this is for large ones with the {_LARGE_CARD}. " + plan.verdict
+    who, name = ("process", "a Machine") if plan.device == "cpu" else ("card", "a card's name")
+    need = f"Each {who} needs at least {format_bytes(plan.memory.least_bytes)}, or the job will be slow or fail. "
+    way_out = setting("machine=", verb="Pass") + f" with {name} to plan it."
+    return "Not checked, because the nodes are not known. " + need + way_out
 
 
 def _planning(spec: JobSpec, config: PretrainedConfig, progress: Listener) -> Planning:

@@ -241,7 +241,7 @@ def named_machine(name_or_path: PathLike | Machine, *, devices: int = 1) -> Mach
     if not names_a_card(name_or_path):
         return Machine.load(name_or_path)
     devices_of_a_card = len(Machine.describe(str(name_or_path)).devices)
-    return Machine.describe(str(name_or_path), count=math.ceil(devices / devices_of_a_card))
+    return Machine.describe(str(name_or_path), count=min(math.ceil(devices / devices_of_a_card), _MOST_CARDS))
 
 
 def names_a_card(machine: PathLike | Machine) -> bool:

@@ -76,8 +76,23 @@ def test_a_node_that_is_known_bounds_the_request(write, large):
 def test_unknown_cards_are_told_what_they_must_have(write, large):
     events = []
     job = write("kubeflow", large.replace(sharding=False), processes=4, progress=events.append)
-    assert job.plan is None and re.search(r"Each needs at least 4\d\.\d GiB.*machine=", warnings_in(events))
+    assert job.plan is None and re.search(r"Each card needs at least 4\d\.\d GiB.*machine=", warnings_in(events))
     assert "cannot be planned here" in repr(write("kubeflow", machine="L4"))
+
+
+def test_a_job_that_fits_on_no_card_says_why(write, large):
+    events = []
+    write("slurm", large, processes=2, memory="1G", progress=events.append)
+    assert re.search(r"Does not fit.*GiB of RAM in place of 1\.0 GiB", warnings_in(events))
+
+
+def test_a_job_for_unknown_processors_asks_for_no_more_than_it_needs(write, tmp_path):
+    recipe = nbt.Recipe(llama(tmp_path / "llama", "8B"), device="cpu", batch_size=128)
+    assert "--mem" not in write("slurm", recipe, processes=128).path.read_text()
+    assert ram_gib(write("kubeflow", recipe, processes=4)) == 64
+    assert 32 < ram_gib(write("kubeflow", recipe.replace(quantization="none", dtype="fp32"))) < 64
+    with pytest.raises(nbt.ToolkitError, match="Does not fit"):
+        write("kubeflow", recipe, memory="2Gi")
 
 
 def test_sagemaker_plans_for_its_instance_and_names_those_that_fit(write, large):
