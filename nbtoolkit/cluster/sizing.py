@@ -12,13 +12,16 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import PathLike
 from nbtoolkit.common.messages import message_of, setting
 from nbtoolkit.common.units import GIB, format_bytes
+from nbtoolkit.data import Data
 from nbtoolkit.data.chat.tokenizer import load_tokenizer
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.hardware.machine import Machine, named_machine, names_a_card, with_ram
 from nbtoolkit.planning import Occupancy, Plan, Ranks, make_plan
+from nbtoolkit.planning.anatomy import anatomy_of
 from nbtoolkit.planning.planner import weight_file_bytes
 from nbtoolkit.planning.ranks import idle_warning
 from nbtoolkit.pretrained import hub
+from nbtoolkit.recipe import Recipe
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -101,13 +104,11 @@ def size_job(
 ) -> Sizing:
     """Plan a job for this node, and refuse it if it cannot run. `way_out` gives the target's own advice."""
     recipe = spec.recipe
-    try:  # The nodes may have a network or a token that this computer lacks.
-        config = hub.suggested_config(recipe.model) or hub.load_config(
-            recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code
-        )
+    try:  # The nodes may have a network, a token or a package that this computer lacks.
+        config = _config(recipe)
+        planning = _planning(spec, config, progress)
     except ToolkitError as error:
         return _unplanned(error, progress)
-    planning = _planning(spec, config, progress)
     try:
         plan = planning(node or node_for(_LARGE_CARD, ranks.per_node, None), ranks)
     except ToolkitError as error:
@@ -151,13 +152,32 @@ def _least_need(plan: Plan) -> str:
     return "Not checked, because the nodes are not known. " + need + way_out
 
 
+def _config(recipe: Recipe) -> PretrainedConfig:
+    """The config of a model that can be built here. For a suggested model that is out of reach, its listed shape."""
+    try:
+        config = hub.load_config(recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code)
+    except ToolkitError:
+        listed = hub.suggested_config(recipe.model)
+        if listed is None or recipe.start_from:  # An adapter's sizes must match exactly.
+            raise
+        return listed
+    anatomy_of(config, trust_remote_code=recipe.trust_remote_code)
+    return config
+
+
 def _planning(spec: JobSpec, config: PretrainedConfig, progress: Listener) -> Planning:
     """If the model's tokenizer cannot be had here, the plans are for rows of `max_length`."""
     # Which card a process gets, and which kernels the image has, is found out on the node.
     recipe = spec.recipe.replace(device="cpu" if spec.recipe.device == "cpu" else "auto")
     if recipe.attention == "flash_attention_2":
         recipe = recipe.replace(attention="auto")
-    data = spec.data if _has_tokenizer(spec) else None
+    data: Data | None = spec.data
+    try:
+        load_tokenizer(recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code)
+    except ToolkitError:
+        if recipe.new_tokens:  # No plan for them can do without it.
+            raise
+        data = None
 
     def planning(node: Machine, ranks: Ranks) -> Plan:
         return make_plan(recipe, data, node, Occupancy(), ranks=ranks, config=config, progress=progress)
@@ -170,15 +190,6 @@ def require_fit(plan: Plan, spec: JobSpec, outcome: str, way_out: Callable[[], s
     if not (plan.fits or spec.force):
         force = " To try anyway, " + setting("force=True", verb="pass") + "."
         raise ToolkitError(plan.verdict + way_out() + f" {outcome}" + force)
-
-
-def _has_tokenizer(spec: JobSpec) -> bool:
-    recipe = spec.recipe
-    try:
-        load_tokenizer(recipe.model, revision=recipe.revision, trust_remote_code=recipe.trust_remote_code)
-    except ToolkitError:
-        return False
-    return True
 
 
 def _unplanned(error: ToolkitError, progress: Listener) -> Sizing:

@@ -95,6 +95,16 @@ def test_a_job_for_unknown_processors_asks_for_no_more_than_it_needs(write, tmp_
         write("kubeflow", recipe, memory="2Gi")
 
 
+def test_what_only_this_computer_lacks_keeps_no_job_from_being_written(write, large, tmp_path):
+    own_code = Path(llama(tmp_path / "own", "8B"))
+    (own_code / "own.py").write_text("import a_package_of_the_nodes\n")
+    config = json.loads((own_code / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    (own_code / "config.json").write_text(json.dumps(config))
+    for recipe in (nbt.Recipe(own_code, trust_remote_code=True), large.replace(new_tokens=["<red>"])):
+        assert "cannot be planned here" in repr(write("slurm", recipe, machine="H200"))
+    assert write("slurm", "Qwen/Qwen2.5-1.5B-Instruct", machine="T4").plan.fits
+
+
 def test_sagemaker_plans_for_its_instance_and_names_those_that_fit(write, large):
     with pytest.raises(nbt.ToolkitError, match="Does not fit") as refusal:
         write("sagemaker", large)
