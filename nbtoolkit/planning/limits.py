@@ -76,7 +76,9 @@ class Allowance:
         """The recipe's device. For several processes it is the card with the least room, which all must fit."""
         if not self.ranks.are_yet_to_start or self.ranks.world_size == 1:
             return requested
-        devices = require_devices(self.machine, requested, self.ranks.per_node)
+        by_name = " A card's name, as in " + setting("machine='T4'") + ", gives one to each process."
+        other_way = "" if self.occupancy.is_this_computer else by_name
+        devices = require_devices(self.machine, requested, self.ranks.per_node, other_way)
         return requested if devices == ["cpu"] else min(devices, key=self._free_bytes)
 
     def limits(self, recipe: Recipe, device: str) -> Limits:

@@ -68,7 +68,7 @@ def refuse_one_device(requested: str, processes: int) -> None:
         )
 
 
-def require_devices(machine: Machine, requested: str, processes: int) -> list[str]:
+def require_devices(machine: Machine, requested: str, processes: int, other_way: str = "") -> list[str]:
     """The devices that so many processes take. Too few GPUs are an error, but any number may share the CPU."""
     refuse_one_device(requested, processes)
     devices = devices_for(machine, requested)
@@ -77,7 +77,7 @@ def require_devices(machine: Machine, requested: str, processes: int) -> list[st
     problem = f"{processes} processes need a GPU each, but this machine offers {len(devices)}: {', '.join(devices)}."
     masks = "".join(f" {name} is {machine.env[name]!r}." for name in MASKS if name in machine.env)
     way_out = " Set " + setting("processes") + f" to {len(devices)}, or " + setting("device='cpu'") + "."
-    raise ToolkitError(problem + masks + way_out)
+    raise ToolkitError(problem + masks + way_out + other_way)
 
 
 def idle_warning(batch_size: int, world_size: int) -> str | None:

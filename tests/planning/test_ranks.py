@@ -59,7 +59,7 @@ def test_an_explicit_value_is_obeyed(plan):
         ({"sharding": True, "offload": True}, "sharding=True cannot be used: offload=True keeps"),
         ({"sharding": True, "lora_variant": "dora"}, "lora_variant='dora'. Set sharding to False"),
         ({"sharding": True, "device": "cpu", "machine": OLD_TORCH}, "needs torch 2.7 or later, and this is 2.6.0"),
-        ({"machine": "colab-t4"}, "4 processes need a GPU each, but this machine offers 1"),
+        ({"machine": "colab-t4"}, "4 processes need a GPU each, but this machine offers 1.*A card's name"),
         ({"device": "cuda:1"}, "a device each"),
         ({"processes": 0}, "processes is 0"),
         ({"nodes": "2"}, "nodes is '2'"),
