@@ -145,7 +145,7 @@ def size_job(
 def _least_need(plan: Plan) -> str:
     """What a plan for the largest node tells about one that is not known."""
     if not plan.fits:
-        return f"The nodes are not known, so this is for large ones with the {_LARGE_CARD}. " + plan.verdict
+        return "The nodes are not known, so this plan is for very large ones. " + plan.verdict
     who, name = ("process", "a Machine") if plan.device == "cpu" else ("card", "a card's name")
     need = f"Each {who} needs at least {format_bytes(plan.memory.least_bytes)}, or the job will be slow or fail. "
     way_out = setting("machine=", verb="Pass") + f" with {name} to plan it."
@@ -166,7 +166,7 @@ def _config(recipe: Recipe) -> PretrainedConfig:
 
 
 def _planning(spec: JobSpec, config: PretrainedConfig, progress: Listener) -> Planning:
-    """If the model's tokenizer cannot be had here, the plans are for rows of `max_length`."""
+    """Read what the plans need. Without the model's tokenizer, they are for rows of `max_length`."""
     # Which card a process gets, and which kernels the image has, is found out on the node.
     recipe = spec.recipe.replace(device="cpu" if spec.recipe.device == "cpu" else "auto")
     if recipe.attention == "flash_attention_2":
