@@ -33,12 +33,17 @@ if TYPE_CHECKING:
 
 _SENT_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type"}
 # These statuses, and those from 500 on, may be about one request alone. Any other would meet all requests.
-_ABOUT_ONE_REQUEST = (400, 408, 413, 422)
+_REJECTIONS = (400, 413, 422)
+_REQUEST_TIMEOUT = 408
 # After so many neighbouring requests without an answer, the fault is taken to be the server's.
 _FAILURES_IN_A_ROW = 8
 # A shorter key, such as the "EMPTY" of vLLM's examples, may be a word of an answer.
 _SHORTEST_SECRET = 12
 _POLL_SECONDS = 0.05
+# Some services take a schema as a hint. A teacher's reply is still of use if it breaks only these of its rules.
+_MINOR_RULES = ("minItems", "maxItems", "additionalProperties")
+_CODE_FENCE = re.compile(r"\A```(?:json)?\s*|\s*```\Z")
+_LONG_RUN_AS_IN_A_KEY = re.compile(r"[^\W_]{20}")
 
 
 class NoAnswer(Answer):
@@ -59,6 +64,10 @@ def check_failures(answers: Sequence[Answer], progress: Listener) -> None:
         raise ToolkitError(causes[0])
     if causes:
         progress(Note(f"{len(causes):,} of {len(answers):,} requests got no answer. " + causes[0], "warning"))
+
+
+class _Rejection(NoAnswer):
+    """A server that works has turned this request down, such as for its length."""
 
 
 class Manner(NamedTuple):
@@ -120,12 +129,24 @@ class Endpoint:
         check_failures(answers, progress)
         return answers
 
-    def ask(self, queries: Sequence[Query], progress: Listener, keep: Keep = lambda *_: None) -> list[Answer]:
-        """The answer to each query, or a `NoAnswer`. `keep` is called in another thread."""
+    def ask(
+        self,
+        queries: Sequence[Query],
+        progress: Listener,
+        keep: Keep = lambda *_: None,
+        *,
+        places: Sequence[int] | None = None,
+        is_lenient: bool = False,
+    ) -> list[Answer]:
+        """The answer to each query, or a `NoAnswer`. `keep` is called in another thread.
+
+        `places` are the queries' indices in a job whose other queries have their answers. If `is_lenient`, a reply
+        may have further fields than its schema, and lists of another length.
+        """
         features.require("openai", "An Endpoint")
         if any(query.manner.schema is not None for query in queries):
             features.require("jsonschema", "A schema for an Endpoint")
-        session = _Session(self, keep)
+        session = _Session(self, keep, places or range(len(queries)), is_lenient)
         # A notebook's thread has an event loop already, and must stay free to draw and to take an interrupt.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             try:
@@ -166,7 +187,7 @@ def _check_variable(name: object) -> None:
     if name is None or (isinstance(name, str) and name in os.environ):
         return
     is_name = isinstance(name, str) and name.isidentifier()
-    if not is_name or re.search(r"[^\W_]{20}", str(name)) or name in os.environ.values():
+    if not is_name or _LONG_RUN_AS_IN_A_KEY.search(str(name)) or name in os.environ.values():
         raise ToolkitError(
             "The key's variable must be the name of an environment variable, such as TEACHER_KEY, and not the key "
             "itself. Set that variable, and give its name."
@@ -186,13 +207,17 @@ def _key_in(variable: str | None) -> str:
 class _Session:
     """The requests of one call. `run` fills `answers`, and drops the open requests as soon as `stop` is set."""
 
-    def __init__(self, endpoint: Endpoint, keep: Keep) -> None:
+    def __init__(self, endpoint: Endpoint, keep: Keep, places: Sequence[int], is_lenient: bool) -> None:
         self.answers: dict[int, Answer] = {}
         self.stop = threading.Event()
         self.refused_fields: set[str] = set()
         self._endpoint = endpoint
         self._keep = keep
         self._key = _key_in(endpoint.key_variable)
+        self._places = places
+        self._failed_places: set[int] = set()
+        self._has_answered = list(places) != list(range(len(places)))  # In an earlier call.
+        self._waived_rules = _MINOR_RULES if is_lenient else ()
 
     async def run(self, queries: Sequence[Query]) -> None:
         import openai
@@ -203,11 +228,11 @@ class _Session:
         async def work(client: AsyncOpenAI) -> None:
             for index, query in waiting:
                 self.answers[index] = answer = await self._answer(client, query)
-                neighbours = (self.answers.get(index - back) for back in range(_FAILURES_IN_A_ROW))
-                if not isinstance(answer, NoAnswer):
+                if isinstance(answer, NoAnswer):
+                    self._count_failure(self._places[index], answer)
+                else:
+                    self._has_answered = True
                     self._keep(index, answer)
-                elif all(isinstance(other, NoAnswer) for other in neighbours):
-                    raise ToolkitError(answer.cause)
 
         # A proxy of the environment would read plain HTTP. With HTTPS it only carries the encrypted connection.
         transport = openai.DefaultAsyncHttpxClient(
@@ -232,6 +257,14 @@ class _Session:
                 for worker in running:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
+
+    def _count_failure(self, place: int, answer: NoAnswer) -> None:
+        """End the job where many neighbours have failed. Scattered failures are no neighbours when asked again."""
+        if isinstance(answer, _Rejection) and self._has_answered:
+            return
+        self._failed_places.add(place)
+        if all(place - back in self._failed_places for back in range(_FAILURES_IN_A_ROW)):
+            raise ToolkitError(answer.cause)
 
     async def _set_headers(self, request: Any) -> None:  # Its class depends on the client's release.
         for name in set(request.headers) - _SENT_HEADERS:
@@ -259,7 +292,9 @@ class _Session:
                 self.refused_fields.add(str(error.param))
                 return await self._answer(client, query)
             problem = self._explained(error)
-            if error.status_code in _ABOUT_ONE_REQUEST or error.status_code >= 500:
+            if error.status_code in _REJECTIONS:
+                return _Rejection(problem)
+            if error.status_code == _REQUEST_TIMEOUT or error.status_code >= 500:
                 return NoAnswer(problem)
         raise ToolkitError(problem)  # Out here, it has no link to the client's error, which may quote the key.
 
@@ -300,8 +335,8 @@ class _Session:
         if was_refused:
             content = ""
         elif schema is not None:
-            content = re.sub(r"\A```(?:json)?\s*|\s*```\Z", "", content)
-            if _fits(content, schema):
+            content = _CODE_FENCE.sub("", content)
+            if _fits(content, schema, self._waived_rules):
                 was_cut = was_cut and content[-1].isdigit()  # Only a number can look whole without being so.
             elif not was_cut:
                 problem = f"The answer of {self._endpoint.model} does not fit the schema: {self._quoted(content)!r}."
@@ -335,14 +370,14 @@ class _Session:
         return shortened("".join(filter(str.isprintable, " ".join(words.split()))), width=300).rstrip(".")
 
 
-def _fits(content: str, schema: JsonObject) -> bool:
+def _fits(content: str, schema: JsonObject, waived_rules: Sequence[str]) -> bool:
     """Whether a text is JSON of this schema. A reference to another document is not fetched, and fits nothing."""
     import jsonschema
     import referencing.exceptions
 
     validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
     try:
-        return bool(validator.is_valid(json.loads(content)))
+        return all(error.validator in waived_rules for error in validator.iter_errors(json.loads(content)))
     except (ValueError, RecursionError, referencing.exceptions.Unresolvable):
         return False
 

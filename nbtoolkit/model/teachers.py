@@ -11,7 +11,6 @@ import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,7 +79,8 @@ class Teacher:
         folder = None if output_dir is None else user_path(output_dir, "a folder") / ANSWERS_FOLDER / self.digest
         self._kept = _KeptAnswers(folder)
         self._has_answered = False
-        self._ask = source.ask if isinstance(source, Endpoint) else partial(_ask_model, source, adapter, is_reserved)
+        self._uses_adapter = adapter
+        self._is_reserved = is_reserved
 
     def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
         """The likeliest answer to each conversation, as a Responder gives it."""
@@ -124,11 +124,12 @@ class Teacher:
         manner = Manner(object_schema(label={"type": "string", "enum": list(labels)}))
         limit = 128 + max(len(json.dumps(label)) for label in labels)
         answers = self.ask(asked, [limit] * len(asked), progress, manner, task=task)
-        return [Label(json.loads(a.content)["label"]) if a.content and not a.was_cut else a for a in answers]
+        return list(map(_label_in, answers))
 
     def _kept_or_asked(self, queries: list[Query], progress: Listener, task: str, then: Cost | None) -> list[Answer]:
         keys = list(map(_digest, queries))
         known = self._kept.answers
+        place_of = {key: place for place, key in enumerate(dict.fromkeys(keys))}
         missing = {key: query for key, query in zip(keys, queries, strict=True) if key not in known}
         missing_keys = list(missing)
 
@@ -138,16 +139,23 @@ class Teacher:
             progress(event)
 
         if missing:
+            asked = list(missing.values())
+            places = [place_of[key] for key in missing]
             if then is not None:
-                self.announce(list(missing.values()), then, progress)
+                self.announce(asked, then, progress)
             with self._kept.adding() as add:
-                new = self._ask(list(missing.values()), under_title, lambda at, answer: add(missing_keys[at], answer))
+                new = self._ask(asked, places, under_title, lambda at, answer: add(missing_keys[at], answer))
             known = known | dict(zip(missing, new, strict=True))
         answers = [known[key] for key in keys]
         self._has_answered |= not all(isinstance(answer, NoAnswer) for answer in answers)
         if not self._has_answered:
             check_failures(answers, progress)
         return answers
+
+    def _ask(self, queries: list[Query], places: list[int], progress: Listener, keep: Keep) -> list[Answer]:
+        if isinstance(self.source, Endpoint):
+            return self.source.ask(queries, progress, keep, places=places, is_lenient=True)
+        return _ask_model(self.source, self._uses_adapter, self._is_reserved, queries, progress, keep)
 
     def announce(self, queries: list[Query], then: Cost, progress: Listener) -> None:
         """Say how large a job is, unless it is short."""
@@ -156,7 +164,8 @@ class Teacher:
         read = characters / CHARACTERS_PER_TOKEN + len(queries) * then.read
         written = sum(query.limit + then.written for query in queries)
         where = f" at {self.source.url}" if isinstance(self.source, Endpoint) else ""
-        size = f"{'about ' * bool(then.requests)}{requests:,} requests to {self.name}{where}"
+        about = "about " if then.requests else ""
+        size = f"{about}{requests:,} requests to {self.name}{where}"
         tokens = f"about {round(read, -1):,.0f} tokens to read and up to {written:,.0f} to write"
         if requests >= _LONG_JOB:
             progress(Note(f"This takes {size}, with {tokens}."))
@@ -167,13 +176,21 @@ def object_schema(**properties: object) -> dict[str, object]:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
+def _label_in(answer: Answer) -> Answer:
+    """The label in a whole reply. Any other reply stays as it is."""
+    if answer.was_cut or not answer.content:
+        return answer
+    return Label(json.loads(answer.content)["label"])
+
+
 def _identity(source: Model | Endpoint, uses_adapter: bool) -> list[object]:
     """All that a teacher's answers depend on."""
     if isinstance(source, Endpoint):
         return [source.url, source.model]
     adapter = hashlib.sha256()
-    for weight in trained_weights(source.module).values() if source.has_adapter and uses_adapter else ():
-        adapter.update(weight.detach().float().cpu().numpy().tobytes())
+    if source.has_adapter and uses_adapter:
+        for weight in trained_weights(source.module).values():
+            adapter.update(weight.detach().float().cpu().numpy().tobytes())
     prompting = [source.tokenizer.chat_template, source.system, source.reasoning]
     return [source.digest, source.quantization, source.plan.dtype, adapter.hexdigest(), *prompting]
 

@@ -132,6 +132,26 @@ def test_throttling_is_waited_out_and_a_failed_request_is_asked_again():
         assert len(server.requests) < 100
 
 
+def test_requests_that_always_fail_do_not_stop_the_job_or_its_repeat():
+    prompts = ["good", "broken"] * 9 + ["long"] * 9 + ["good"]
+    replies = {"good": "fine", "broken": Raw(500), "long": Raw(400, {"error": "too long"})}
+    numbered = [f"{prompt} {number}" for number, prompt in enumerate(prompts)]
+    with serving(lambda asked: replies[asked.prompt.split()[0]]) as server:
+        for _ in range(2):
+            answers = ask(Teacher(server.endpoint(retries=0, concurrency=1), "runs"), numbered)
+            assert [answer == "fine" for answer in answers] == [prompt == "good" for prompt in prompts]
+
+
+def test_a_teacher_may_write_fewer_items_than_asked_for_but_no_others():
+    schema = object_schema(cities={"type": "array", "items": {"type": "string"}, "minItems": 3})
+    replies = {"few": {"cities": ["Hull"], "note": "No more."}, "other": {"cities": [1, 2, 3]}}
+    with serving(lambda asked: replies[asked.prompt]) as server:
+        few, other = ask(Teacher(server.endpoint(), None), list(replies), manner=Manner(schema))
+        assert json.loads(few)["cities"] == ["Hull"] and isinstance(other, NoAnswer)
+        with pytest.raises(nbt.ToolkitError, match="does not fit the schema"):
+            nbt.generate(server.endpoint(), "few", schema=schema, progress=None)
+
+
 def test_fields_that_a_reasoning_model_refuses_are_replaced():
     def reply(asked):
         for field in asked.body.keys() & {"max_tokens", "temperature"}:
