@@ -46,6 +46,18 @@ class EndpointPicker(ipywidgets.VBox):
                 at_fault.value = ""
             raise
 
+    def as_code(self) -> str:
+        """The call that makes the Endpoint. Empty while an entry is missing, or may be a key."""
+        from nbtoolkit.model.endpoint import Endpoint
+
+        url, model, key_variable = self.typed
+        try:
+            Endpoint(url, model, key_variable or None)
+        except ToolkitError:
+            return ""
+        key = f", key_variable={key_variable!r}" if key_variable else ""
+        return f"nbt.Endpoint({url!r}, {model!r}{key})"
+
     def static_html(self) -> str:
         """A saved notebook shows none of the controls, in case a key was pasted into one."""
         return ""

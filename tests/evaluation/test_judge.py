@@ -300,6 +300,13 @@ def test_the_workbench_asks_the_chosen_judge_and_shows_its_grades_after_a_restar
     assert not step.error and bench.evaluation.deciding_score == "judged" and not step.is_wanted_for(run)
     step.judge_endpoint.model.value = "another"
     assert step.is_wanted_for(run)
+    assert f"judge = nbt.Endpoint({server.url!r}, 'another')" in bench.code and "judge=judge))" in bench.code
+    step.judge_endpoint.key_variable.value = "JUDGE_KEY"
+    assert "JUDGE_KEY" in bench._code_step.listing.value
+    step.judge_endpoint.key_variable.value = "sk-secret"
+    assert "sk-secret" not in bench.code + bench.static_html()
+    step.judge.value, step.judge_model.value = "A model to load here", "big/judge"
+    assert "judge = 'big/judge'" in bench.code
     bench.close()
     bench, step = opened()
     assert "The judge is one" in step.static_html()

@@ -127,7 +127,9 @@ class Workbench(Panel):
         self._evaluate_step = EvaluateStep(session, run_picker, self._data_step)
         self._chat_step = ChatStep(session, run_picker)
         export_step = ExportStep(session, run_picker, picks.get("format", ""), picks.get("path", ""))
-        self._code_step = CodeStep(self.panel, self._data_step, self._train_step, run_picker, export_step)
+        self._code_step = CodeStep(
+            self.panel, self._data_step, self._train_step, run_picker, self._evaluate_step, export_step
+        )
         self.format = export_step.format
         self.path = export_step.path
         return (

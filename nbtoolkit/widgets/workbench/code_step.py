@@ -29,6 +29,7 @@ from nbtoolkit.widgets.workbench.data_choice import (
     RunNote,
 )
 from nbtoolkit.widgets.workbench.data_step import DataStep
+from nbtoolkit.widgets.workbench.evaluate_step import EvaluateStep
 from nbtoolkit.widgets.workbench.export_step import ExportStep
 from nbtoolkit.widgets.workbench.run_picker import RunPicker
 from nbtoolkit.widgets.workbench.step import ATTENTION, DONE, TO_DO, StepStatus, WorkbenchStep
@@ -48,13 +49,20 @@ class CodeStep(WorkbenchStep):
     title = "The same in code"
 
     def __init__(
-        self, panel: ControlPanel, data: DataStep, train: TrainStep, run_picker: RunPicker, export: ExportStep
+        self,
+        panel: ControlPanel,
+        data: DataStep,
+        train: TrainStep,
+        run_picker: RunPicker,
+        evaluate: EvaluateStep,
+        export: ExportStep,
     ) -> None:
         super().__init__()
         self._panel = panel
         self._data = data
         self._train = train
         self._run_picker = run_picker
+        self._evaluate = evaluate
         self._export = export
         self.subject = labelled(ipywidgets.Dropdown, "Code for", options=[_OF_RUN, _OF_CONTROLS])
         self._subject_chosen_for: object = None
@@ -134,12 +142,18 @@ class CodeStep(WorkbenchStep):
         lines.append("model = nbt.load(nbt.plan(recipe, data))")
         if held_out_line:
             lines.append("run = nbt.train(model, data, eval_data=held_out)")
-            lines.append("print(nbt.evaluate(model, held_out))")
+            lines += self._evaluating_lines()
         else:
             lines.append("run = nbt.train(model, data)")
         lines.append("print(nbt.generate(model, data[0]))")
         lines.append(f"nbt.export(model, {_free_path(self._export.target)!r}, format={self._export.format.value!r})")
         return "\n".join(lines) + "\n"
+
+    def _evaluating_lines(self) -> list[str]:
+        judge = self._evaluate.judge_as_code()
+        if not judge:
+            return ["print(nbt.evaluate(model, held_out))"]
+        return [f"judge = {judge}", "print(nbt.evaluate(model, held_out, judge=judge))"]
 
     def _held_out_line(self, choice: DataChoice, note: RunNote | None) -> str:
         """The line that makes `held_out`. Empty if nothing is held out."""

@@ -82,8 +82,8 @@ class EvaluateStep(WorkbenchStep):
         self.add_button("Evaluate", self._evaluate, style="primary")
         self.lay_out(run_picker, self.test_on, self._description, self.judge, self.judge_model, self.judge_endpoint)
         self.body.children += (self.curve,)
-        for dropdown in (self.test_on, self.judge):
-            dropdown.observe(self.guarded(lambda change: self.on_change()), "value")
+        for control in (self.test_on, self.judge, self.judge_model, *self.judge_endpoint.children):
+            control.observe(self.guarded(lambda change: self.on_change()), "value")
 
     @property
     def evaluation(self) -> Evaluation | None:
@@ -120,6 +120,13 @@ class EvaluateStep(WorkbenchStep):
         model = self._run_picker.load(run, progress)
         self._session.evaluations[version_of(run), test.digest] = evaluate(model, rows, progress, judge=judge)
         self._judged_by[run.directory] = self._judge_as_typed()
+
+    def judge_as_code(self) -> str:
+        """The chosen judge as an argument of `evaluate`. Empty if there is none."""
+        if self.judge.value == _SERVED_JUDGE:
+            return self.judge_endpoint.as_code()
+        name = self.judge_model.value.strip()
+        return repr(name) if name and self.judge.value == _LOADED_JUDGE else ""
 
     def status(self) -> StepStatus:
         if evaluation := self.evaluation:
