@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import message_of
@@ -14,11 +15,21 @@ from nbtoolkit.data.readers.decoding import open_text
 from nbtoolkit.data.records import Reading, shortened
 from nbtoolkit.installing import features
 
+if TYPE_CHECKING:
+    from pypdf import PageObject
+
 DOCUMENT_ENDINGS = (".md", ".markdown", ".txt", ".rst", ".pdf", ".docx", ".html", ".htm")
 _PACKAGES = {".pdf": ["pypdf"], ".docx": ["mammoth", "markdownify"], ".html": ["markdownify"], ".htm": ["markdownify"]}
 _PASSAGE_CHARACTERS = 1200
 _FEWEST_LETTERS = 10
-_FRONT_MATTER_OR_COMMENT = re.compile(r"\A---\n\w+:.*?\n---\n|^<!--.*?-->", re.DOTALL | re.MULTILINE)
+# A page that a picture fills, and that has fewer letters, is a scan with a stamp, such as "Scanned with CamScanner".
+_FEWEST_LETTERS_ON_A_PICTURE = 50
+_LONGEST_HEADING = 150
+_LINE_END = re.compile(r"\r\n?")
+_FRONT_MATTER = re.compile(r"\A---\n\w+:.*?\n---\n", re.DOTALL)
+_COMMENT = re.compile(r"^<!--.*?-->", re.DOTALL | re.MULTILINE)
+# Google Docs and many editors put a picture's bytes into the Markdown, in a link or on a line of its own.
+_EMBEDDED_FILE = re.compile(r"(?:^\[[^\]\n]+\]: *<?)?data:[\w/+.-]+;base64,[\w+/=]+>?", re.MULTILINE)
 
 
 class Excerpt(NamedTuple):
@@ -48,7 +59,8 @@ def read_documents(files: list[Path], reading: Reading) -> list[Excerpt]:
     for file in files:
         name = _valid(file.absolute().relative_to(root).as_posix())
         try:
-            sections = list(_pages(file, name, reading) if file.suffix.lower() == ".pdf" else _sections(file, reading))
+            is_pdf = file.suffix.lower() == ".pdf"
+            sections = list(_pages(file, name, reading) if is_pdf else _sections(file, reading))
         except Exception as error:  # Each converter has errors of its own, for a damaged or encrypted file.
             reading.note(f"{name} cannot be read, and is left out: {shortened(message_of(error), width=200)}.")
             continue
@@ -56,7 +68,7 @@ def read_documents(files: list[Path], reading: Reading) -> list[Excerpt]:
             Excerpt(name, page, heading, passage)
             for page, heading, text in sections
             for passage in splitter.chunks(_valid(text))
-            if _has_text(passage)
+            if _says_something(passage, heading)
         ]
         if not found:
             reading.note(f"{name} has no text, and is left out. If it is a scan, run OCR on it first.")
@@ -70,31 +82,57 @@ def read_documents(files: list[Path], reading: Reading) -> list[Excerpt]:
 def _pages(file: Path, name: str, reading: Reading) -> Iterator[tuple[int | None, str | None, str]]:
     from pypdf import PdfReader
 
-    texts = [page.extract_text() for page in PdfReader(file).pages]
-    blank = [str(number) for number, text in enumerate(texts, 1) if not _has_text(text)]
+    texts = list(map(_text_on, PdfReader(file).pages))
+    blank = [str(number) for number, text in enumerate(texts, 1) if not text]
     if 0 < len(blank) < len(texts):
-        pages = f"page{'s' * (len(blank) > 1)} {shortened(', '.join(blank), width=200)}"
-        reading.note(f"{name} has no text on {pages}. If that is a scan, run OCR on the file first.")
+        pages = "page" if len(blank) == 1 else "pages"
+        numbers = shortened(", ".join(blank), width=200)
+        reading.note(f"{name} has no text on {pages} {numbers}. If that is a scan, run OCR on the file first.")
     for number, text in enumerate(texts, 1):
         yield number, None, text
+
+
+def _text_on(page: PageObject) -> str:
+    """Empty for a blank page or a scan."""
+    picture_areas = [0.0]
+
+    def note_picture(operator: bytes, operands: object, matrix: list[float], text_matrix: object) -> None:
+        if operator == b"Do":  # It draws a picture as a unit square, which the matrix stretches.
+            a, b, c, d = matrix[:4]
+            picture_areas.append(abs(a * d - b * c))
+
+    text = page.extract_text(visitor_operand_before=note_picture)
+    page_area = abs(page.mediabox.width * page.mediabox.height)
+    is_a_picture = max(picture_areas) > page_area / 2
+    fewest = _FEWEST_LETTERS_ON_A_PICTURE if is_a_picture else _FEWEST_LETTERS
+    return text if _letters_in(text) >= fewest else ""
 
 
 def _sections(file: Path, reading: Reading) -> Iterator[tuple[int | None, str | None, str]]:
     """The text under each heading, with the headings above it."""
     from markdown_it import MarkdownIt
 
-    text = _FRONT_MATTER_OR_COMMENT.sub("", re.sub(r"\r\n?", "\n", _valid(_as_markdown(file, reading))))
+    text = _LINE_END.sub("\n", _valid(_as_markdown(file, reading)))
+    for no_prose in (_FRONT_MATTER, _COMMENT, _EMBEDDED_FILE):
+        text = no_prose.sub("", text)
     lines = text.split("\n")
     tokens = MarkdownIt().parse(text)
     titles: dict[str, str] = {}  # By their tags, "h1" to "h6".
     start = 0
-    for opening, inline in zip(tokens, tokens[1:], strict=False):  # noqa: RUF007
-        if opening.type == "heading_open" and opening.map:
+    for opening, inline in itertools.pairwise(tokens):
+        if opening.type == "heading_open" and opening.map and _is_title(inline.content, opening.markup):
             yield None, " > ".join(titles.values()) or None, "\n".join(lines[start : opening.map[0]])
             titles = {tag: title for tag, title in titles.items() if tag < opening.tag}
             titles[opening.tag] = " ".join(inline.content.split())
             start = opening.map[1]
     yield None, " > ".join(titles.values()) or None, "\n".join(lines[start:])
+
+
+def _is_title(heading: str, markup: str) -> bool:
+    """Whether a heading is meant as one. To Markdown, any paragraph above a rule of dashes is a heading."""
+    is_underlined = not markup.startswith("#")
+    is_prose = "\n" in heading or heading.endswith((".", "\u3002"))
+    return len(heading) <= _LONGEST_HEADING and not (is_underlined and is_prose)
 
 
 def _as_markdown(file: Path, reading: Reading) -> str:
@@ -121,8 +159,14 @@ def _as_markdown(file: Path, reading: Reading) -> str:
     return converter.convert_soup(page)
 
 
-def _has_text(text: str) -> bool:
-    return sum(map(str.isalnum, text)) >= _FEWEST_LETTERS
+def _says_something(passage: str, heading: str | None) -> bool:
+    """Whether a passage has enough text. Under its heading, even "$40" is a fact."""
+    letters = _letters_in(passage)
+    return letters > 0 and letters + _letters_in(heading or "") >= _FEWEST_LETTERS
+
+
+def _letters_in(text: str) -> int:
+    return sum(map(str.isalnum, text))
 
 
 def _valid(text: str) -> str:
