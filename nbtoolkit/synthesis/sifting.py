@@ -13,11 +13,25 @@ from nbtoolkit.data.chat.answers import Answer
 from nbtoolkit.data.splitting import components
 from nbtoolkit.model.endpoint import NoAnswer
 
-_REFUSAL = re.compile(
-    r"\bI(?: a|')?m? ?(?:can ?not|can't|won't|will not|unable to|not able to|must decline to) (?:help(?! but)|assist"
-    r"|comply|answer|fulfil|provide|do (?:that|this)|continue|create|generate|write|share|engage|support)"
-    r"|\bas an AI\b|\bI (?:don't|do not) know\.?$"
-    r"|\b(?:passage|text|document|context) (?:does not|doesn't) (?:say|mention|state|specify|provide|contain)",
+QUESTION_MARKS = ("?", "\uff1f", "\u061f")
+_I_CANNOT = r"\bI(?: am|'m)? (?:can ?not|can't|won't|will not|unable to|not able to|must decline to)"
+_SERVE = "help(?! but)|assist|comply|answer|fulfil|provide|do (?:that|this)|continue|create|generate|write|share|engage"
+_REFUSALS = (
+    rf"{_I_CANNOT} (?:{_SERVE}|support)",
+    rf"\bsorry, but {_I_CANNOT}\.?$",
+    r"\bas an AI(?: [\w-]+){0,4},? I\b",
+    r"\bI (?:don't|do not) (?:know\.?$|have (?:enough |any )?information)",
+    r"\b(?:ich kann|kann ich) (?:\w+ ){0,4}nicht (?:weiter)?(?:helfen|beantworten)",
+    r"\bje ne peux pas (?:vous |t')?(?:aider|répondre)",
+    r"\b(?:no puedo|não posso|non posso) (?:a[yj]udar|aiutar|responder|rispondere)",
+    r"\bя не могу (?:вам )?(?:помочь|ответить)",
+    "我(?:无法|無法|不能)(?:回答|提供|帮|幫|协助|協助)",
+    "お(?:手伝い|答え)(?:することは)?できません",
+)
+_REFUSAL = re.compile("|".join(_REFUSALS), re.IGNORECASE)
+# To a question about a passage this is no answer. To a prompt such as "Check this text", it is one.
+_NOT_IN_THE_PASSAGE = re.compile(
+    r"\b(?:passage|text|document|context) (?:does not|doesn't) (?:say|mention|state|specify|provide|contain)",
     re.IGNORECASE,
 )
 # An answer that declines one part further on has still answered.
@@ -26,8 +40,18 @@ _OPENING_CHARACTERS = 120
 _STEM = 5
 _SHORT_WORD = 3
 _LEAST_SHARE_IN_PASSAGE = 0.5
+_WORD_WITHIN_A_SENTENCE = re.compile(r"(?<=[\w,] )\w+")
+# In German, which writes each noun with a capital, these words show that a capital is no sign of a name.
+_GERMAN_WORDS = re.compile(r"\b(?:und|ist|sind|wird|werden|nicht|für|mit|eine?[mnr]?|das|der)\b")
+_LEAST_GERMAN_WORDS = 2
+_ONE_AS_A_WORD = re.compile(r"\bone\b", re.IGNORECASE)  # It is more often a pronoun than a number.
+_THOUSANDS_COMMA_OR_ZERO_ENDING = re.compile(r",(?=\d{3})|[.:]0+$")
 _LEAST_SHARED_WORDS = 0.5
+# A question is compared with so many earlier ones for each of its rarest words.
 _NEIGHBOURS = 20
+_RAREST_WORDS = 3
+# A word is a template's if more than half of the questions have it, and more than so many.
+_MOST_REWORDINGS = 8
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
 _DIGITS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
 
@@ -42,39 +66,60 @@ class Sieve:
         self._questions: set[str] = set()
         self._seeds_refuse = False
 
-    def passes(self, fault: str | None) -> bool:
-        if fault:
-            self.dropped[fault] += 1
-        return not fault
+    def drop(self, fault: str) -> bool:
+        """Count a fault. It returns False, as each check does for what it drops."""
+        self.dropped[fault] += 1
+        return False
 
     def is_whole(self, answer: Answer) -> bool:
         """Whether a reply came, and came to its end."""
         if isinstance(answer, NoAnswer):
             self.failure = answer.cause
-            return self.passes("failed")
-        if answer.was_cut or answer.was_refused:
-            return self.passes("cut short" if answer.was_cut else "refused")
-        return self.passes(None if answer.content.strip() or answer.tool_calls else "empty")
+            return self.drop("failed")
+        if answer.was_cut:
+            return self.drop("cut short")
+        if answer.was_refused:
+            return self.drop("refused")
+        if not (answer.content.strip() or answer.tool_calls):
+            return self.drop("empty")
+        return True
 
     def is_answer(self, text: str) -> bool:
-        is_refusal = _refuses(text) and not self._seeds_refuse
-        return self.passes("refused" if is_refusal else None if text.strip() else "empty")
+        """Whether a text is neither empty nor a refusal."""
+        if _REFUSAL.search(_opening(text)) and not self._seeds_refuse:
+            return self.drop("refused")
+        if not text.strip():
+            return self.drop("empty")
+        return True
+
+    def is_answer_from(self, passage: str, question: str, answer: str) -> bool:
+        """Whether it is an answer, and one that this passage may support."""
+        if _NOT_IN_THE_PASSAGE.search(_opening(answer)):
+            return self.drop("refused")
+        if not self.is_answer(answer):
+            return False
+        if not could_be_from(passage, question, answer):
+            return self.drop("unsupported")
+        return True
 
     def note_seed(self, question: str, answer: str) -> None:
         """Take a seed's question as asked. If a seed declines to answer, so may the new rows."""
         self._questions.add(key_of(tokens_of(question)))
-        self._seeds_refuse |= _refuses(answer)
+        self._seeds_refuse |= bool(_REFUSAL.search(_opening(answer)))
 
     def is_new(self, question: str) -> bool:
         """Whether a question differs from the earlier ones in more than case, spacing and punctuation."""
         key = key_of(tokens_of(question))
-        fault = "empty" if not key else "duplicate" if key in self._questions else None
+        if not key:
+            return self.drop("empty")
+        if key in self._questions:
+            return self.drop("duplicate")
         self._questions.add(key)
-        return self.passes(fault)
+        return True
 
 
-def _refuses(text: str) -> bool:
-    return bool(_REFUSAL.search(text.replace("\u2019", "'").strip()[:_OPENING_CHARACTERS]))
+def _opening(text: str) -> str:
+    return text.replace("\u2019", "'").strip()[:_OPENING_CHARACTERS]
 
 
 def could_be_from(passage: str, question: str, answer: str) -> bool:
@@ -83,40 +128,79 @@ def could_be_from(passage: str, question: str, answer: str) -> bool:
     This catches inventions that a small teacher would confirm. What a passage's own words say wrongly is left to it.
     """
     known = _stems(passage)
-    names = {word for word in re.findall(r"(?<=[\w,] )\w+", answer) if word[0].isupper() and len(word) > 1}
-    added = {stem for stem in _stems(answer) - _stems(question) if len(stem) > _SHORT_WORD or not stem.isascii()}
-    has_particulars = _numbers(answer) | _stems(" ".join(names)) <= known
-    return has_particulars and len(added & known) >= _LEAST_SHARE_IN_PASSAGE * len(added)
+    particulars = _numbers(answer)
+    if len(set(_GERMAN_WORDS.findall(passage))) < _LEAST_GERMAN_WORDS:
+        particulars |= _names(answer)
+    if not particulars <= known:
+        return False
+    added = _stems(answer) - _stems(question)
+    telling = {stem for stem in added if len(stem) > _SHORT_WORD or not stem.isascii()}
+    return len(telling & known) >= _LEAST_SHARE_IN_PASSAGE * len(telling)
 
 
 def asks_the_same(question: str, rewording: str) -> bool:
     """Whether a rewording is still a question, about the same numbers. Small teachers slip into statements."""
-    marks = ("?", "\uff1f", "\u061f")
-    return (rewording.endswith(marks) or not question.endswith(marks)) and _numbers(rewording) == _numbers(question)
+    is_a_statement = question.endswith(QUESTION_MARKS) and not rewording.endswith(QUESTION_MARKS)
+    return not is_a_statement and _numbers(rewording) == _numbers(question)
+
+
+def _names(text: str) -> set[str]:
+    capitalised = [word for word in _WORD_WITHIN_A_SENTENCE.findall(text) if word[0].isupper() and len(word) > 1]
+    return _stems(" ".join(capitalised))
 
 
 def _numbers(text: str) -> set[str]:
-    return {stem for stem in _stems(re.sub(r"(?i)\bone\b", "", text)) if stem[0].isdigit()}
+    return {stem for stem in _stems(_ONE_AS_A_WORD.sub("", text)) if stem[0].isdigit()}
 
 
 def _stems(text: str) -> set[str]:
-    """The starts of a text's words, and its numbers in one spelling."""
-    tokens = (_DIGITS.get(token, token) for token in tokens_of(text))
-    return {re.sub(r",(?=\d{3})|[.:]0+$", "", token) if token[0].isdigit() else token[:_STEM] for token in tokens}
+    return set(map(_stem, tokens_of(text)))
+
+
+def _stem(token: str) -> str:
+    """The start of a word, or a number in one spelling."""
+    token = _DIGITS.get(token, token)
+    if token[0].isdigit():
+        return _THOUSANDS_COMMA_OR_ZERO_ENDING.sub("", token)
+    return token[:_STEM]
 
 
 def groups_of(questions: Sequence[str], answers: Sequence[str], links: Iterable[tuple[int, int]] = ()) -> list[int]:
-    """For each question, the first that it rewords: by `links`, as a near copy, or with the same answer and words.
+    """For each question, the first that it rewords: by `links`, as a near copy, or with like words and a like answer.
 
     No two of the questions may be equal.
     """
     pairs = [(copy.first, copy.second) for copy in near_copies(list(map(tokens_of, questions)))]
-    stems = list(map(_stems, questions))
-    by_answer: dict[str, list[int]] = defaultdict(list)
-    for index, answer in enumerate(answers):
-        earlier = by_answer[key_of(tokens_of(answer))]
-        for other in earlier[-_NEIGHBOURS:]:
-            if len(stems[index] & stems[other]) > _LEAST_SHARED_WORDS * len(stems[index] | stems[other]):
-                pairs.append((other, index))
-        earlier.append(index)
+    asked = _without_template(list(map(_stems, questions)))
+    answered = list(map(_stems, answers))
+    numbers = list(map(_numbers, questions))
+    for first, second in _sharing_a_rare_word(asked):
+        is_like_question = _are_alike(asked[first], asked[second]) and numbers[first] == numbers[second]
+        if is_like_question and _are_alike(answered[first], answered[second]):
+            pairs.append((first, second))
     return components(len(questions), itertools.chain(links, pairs))
+
+
+def _without_template(questions: list[set[str]]) -> list[set[str]]:
+    """Each question's own words. An instruction that all of them have does not make them rewordings."""
+    counts = Counter(itertools.chain.from_iterable(questions))
+    most = max(_MOST_REWORDINGS, len(questions) / 2)
+    return [{stem for stem in stems if counts[stem] <= most} for stems in questions]
+
+
+def _sharing_a_rare_word(questions: list[set[str]]) -> set[tuple[int, int]]:
+    """The pairs that are worth comparing. Comparing all would take too long for a large log."""
+    counts = Counter(itertools.chain.from_iterable(questions))
+    having: dict[str, list[int]] = defaultdict(list)
+    pairs: set[tuple[int, int]] = set()
+    for index, stems in enumerate(questions):
+        by_rarity = sorted((counts[stem], stem) for stem in stems if stem in having)
+        for _, stem in by_rarity[:_RAREST_WORDS]:
+            pairs.update((earlier, index) for earlier in having[stem][-_NEIGHBOURS:])
+        for stem in stems:
+            having[stem].append(index)
+    return pairs
+
+
+def _are_alike(first: set[str], second: set[str]) -> bool:
+    return len(first & second) > _LEAST_SHARED_WORDS * len(first | second)

@@ -5,6 +5,7 @@ All requests about a passage begin with that passage, so that a server computes 
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import random
@@ -24,7 +25,7 @@ from nbtoolkit.model.endpoint import Manner
 from nbtoolkit.model.generation import Conversation
 from nbtoolkit.model.teachers import CHARACTERS_PER_TOKEN, Cost, Teacher, object_schema
 from nbtoolkit.synthesis.passages import Excerpt
-from nbtoolkit.synthesis.sifting import Sieve, asks_the_same, could_be_from
+from nbtoolkit.synthesis.sifting import Sieve, asks_the_same
 
 _QUESTIONS = """Write {count} different questions about the facts in this passage, each with its answer. \
 Ask about another fact each time, and vary the kind of question. \
@@ -58,6 +59,14 @@ _MOST_QUESTIONS = 10
 _TOKENS_PER_PAIR = 160
 _EXAMPLES_SHOWN = 5
 _EXAMPLES_ASKED = 5
+# Beside those, a request shows some of the teacher's own examples, and some seeds of the label that it asks for.
+_WRITTEN_SHOWN = 2
+_OF_THE_LABEL_SHOWN = 3
+_EXAMPLES_TEMPERATURE = 0.9
+# About so many tokens the requests to check and to reword a question hold, beside the passage.
+_FOLLOW_UP_TOKENS = 100
+# Steps of this share, the golden section, do not come back to the same start.
+_SHIFT_PER_ROUND = 0.38
 # With `rows`, a round asks for so many times what is missing, since some will be dropped.
 _SURPLUS = 1.25
 _MOST_ROUNDS = 6
@@ -68,6 +77,10 @@ class Pair(NamedTuple):
     answer: str
     excerpt: Excerpt | None = None
     rewordings: tuple[str, ...] = ()
+
+    @property
+    def wordings(self) -> tuple[str, ...]:
+        return self.question, *self.rewordings
 
 
 @dataclass
@@ -81,96 +94,103 @@ class Writer:
     def from_passages(self, asked: dict[Excerpt, list[str]], rows: int | None) -> list[Pair]:
         """Pairs that their passages support. `asked` has each passage's earlier questions, and gets the new ones."""
         kept: list[Pair] = []
-        sizes = np.array([word_count(excerpt.passage) for excerpt in asked]) / _WORDS_PER_QUESTION
-        for number in range(1 if rows is None else _MOST_ROUNDS):
-            counts = np.ceil(sizes)
-            if rows is not None:
-                missing = rows - sum(1 + len(pair.rewordings) for pair in kept)
-                if missing <= 0:
-                    break
-                # The questions are spread evenly over the text, from another start in each round.
-                shares = np.cumsum(sizes) / sizes.sum() * math.ceil(_SURPLUS * missing / _WORDINGS)
-                counts = np.diff(np.floor(shares + (0.5 + 0.38 * number) % 1), prepend=0)
-            wanted = {excerpt: min(int(n), _MOST_QUESTIONS) for excerpt, n in zip(asked, counts, strict=True) if n}
-            kept += self._reworded(self._confirmed(self._questions(wanted, asked)))
-            if number and not kept:
+        sizes = [word_count(excerpt.passage) / _WORDS_PER_QUESTION for excerpt in asked]
+        if rows is None:
+            return self._round([math.ceil(size) for size in sizes], asked)
+        for round_number in range(_MOST_ROUNDS):
+            missing_rows = rows - sum(len(pair.wordings) for pair in kept)
+            if missing_rows <= 0:
+                break
+            questions = math.ceil(_SURPLUS * missing_rows / _WORDINGS)
+            kept += self._round(_spread(questions, sizes, round_number), asked)
+            if round_number > 0 and not kept:
                 break
         return kept
+
+    def _round(self, counts: list[int], asked: dict[Excerpt, list[str]]) -> list[Pair]:
+        """Ask for so many questions about each passage, check their answers, and reword them."""
+        wanted = {excerpt: min(count, _MOST_QUESTIONS) for excerpt, count in zip(asked, counts, strict=True) if count}
+        written = self._questions(wanted, asked)
+        return self._reworded(self._confirmed(written))
 
     def _questions(self, wanted: dict[Excerpt, int], asked: dict[Excerpt, list[str]]) -> list[Pair]:
         prompts = []
         for excerpt, count in wanted.items():
             earlier = f"\nThese were asked already: {to_json(asked[excerpt])}" if asked[excerpt] else ""
             prompts.append(_about(excerpt, _QUESTIONS.format(count=count, asked=earlier)))
+        counts = list(wanted.values())
         item = object_schema(question=_TEXT, answer=_TEXT)
-        schemas = [object_schema(pairs=_list_of(item, count)) for count in wanted.values()]
-        each = sum(wanted.values()) / len(wanted)
-        then = Cost(
-            2 * each,
-            each * (100 + sum(map(len, prompts)) / len(prompts) / CHARACTERS_PER_TOKEN),
-            each * 2 * _TOKENS_PER_PAIR,
-        )
-        limits = [count * _TOKENS_PER_PAIR for count in wanted.values()]
+        schemas = [object_schema(pairs=_list_of(item, count)) for count in counts]
+        limits = [count * _TOKENS_PER_PAIR for count in counts]
+        replies = self._ask(prompts, schemas, limits, "Writing questions", _follow_up(prompts, counts))
         pairs = []
-        for excerpt, reply in zip(wanted, self._ask(prompts, schemas, limits, "Writing questions", then), strict=True):
+        for excerpt, reply in zip(wanted, replies, strict=True):
             for written in reply.get("pairs", ()):
-                pair = Pair(_standing_alone(written["question"]), _standing_alone(written["answer"]), excerpt)
-                asked[excerpt].append(pair.question)
-                is_grounded = could_be_from(_about(excerpt, ""), pair.question, pair.answer)
-                if self.sieve.is_answer(pair.answer) and self.sieve.passes(None if is_grounded else "unsupported"):
-                    pairs.append(pair)
+                question = _standing_alone(written["question"])
+                answer = _standing_alone(written["answer"])
+                asked[excerpt].append(question)
+                if self.sieve.is_answer_from(_titled(excerpt), question, answer):
+                    pairs.append(Pair(question, answer, excerpt))
         return pairs
 
     def _confirmed(self, pairs: list[Pair]) -> list[Pair]:
-        prompts = [_about(pair.excerpt, _CHECK.format(**pair._asdict())) for pair in pairs]
+        """The new pairs in which the teacher finds the answer supported."""
+        prompts = [_about(pair.excerpt, _CHECK.format(question=pair.question, answer=pair.answer)) for pair in pairs]
         schemas = [object_schema(supported={"type": "boolean"})] * len(pairs)
         replies = self._ask(prompts, schemas, [_TOKENS_PER_PAIR] * len(pairs), "Checking answers")
-        return [
-            pair
-            for pair, reply in zip(pairs, replies, strict=True)
-            if reply and self.sieve.passes(None if reply["supported"] else "unsupported")
-            if self.sieve.is_new(pair.question)
-        ]
+        confirmed = []
+        for pair, reply in zip(pairs, replies, strict=True):
+            if not reply:
+                continue
+            if not reply["supported"]:
+                self.sieve.drop("unsupported")
+            elif self.sieve.is_new(pair.question):
+                confirmed.append(pair)
+        return confirmed
 
     def _reworded(self, pairs: list[Pair]) -> list[Pair]:
-        """A fact that is trained in one wording is recalled only in that one."""
+        """The pairs with their rewordings. A fact that is trained in one wording is recalled only in that one."""
         prompts = [_REWORD.format(question=pair.question) for pair in pairs]
         schemas = [object_schema(rewordings=_list_of(_TEXT, _WORDINGS - 1))] * len(pairs)
         replies = self._ask(prompts, schemas, [_TOKENS_PER_PAIR] * len(pairs), "Rewording questions")
         reworded = []
         for pair, reply in zip(pairs, replies, strict=True):
-            texts = map(str.strip, reply.get("rewordings", ()))
-            alike = [t for t in texts if self.sieve.passes(None if asks_the_same(pair.question, t) else "changed")]
-            reworded.append(pair._replace(rewordings=tuple(filter(self.sieve.is_new, alike))))
+            rewordings = []
+            for text in map(str.strip, reply.get("rewordings", ())):
+                if not asks_the_same(pair.question, text):
+                    self.sieve.drop("changed")
+                elif self.sieve.is_new(text):
+                    rewordings.append(text)
+            reworded.append(pair._replace(rewordings=tuple(rewordings)))
         return reworded
 
     def from_seeds(self, seeds: list[Pair], labels: Sequence[str], rows: int) -> list[Pair]:
         """New pairs like the seeds. With `labels`, the requests take turns at them, so that each gets its share."""
+        longest_bytes = max(len(to_json([seed.question, seed.answer]).encode()) for seed in seeds)
+        tokens_per_example = _TOKENS_PER_PAIR + 2 * longest_bytes // CHARACTERS_PER_TOKEN
+        turns = enumerate(itertools.cycle(labels or [None]), 1)
         kept: list[Pair] = []
-        longest = max(len(to_json(seed[:2]).encode()) for seed in seeds)
-        limit = _EXAMPLES_ASKED * (_TOKENS_PER_PAIR + 2 * longest // CHARACTERS_PER_TOKEN)
-        number = 0
         for _ in range(_MOST_ROUNDS):
-            prompts, schemas = [], []
-            for _ in range(math.ceil(_SURPLUS * (rows - len(kept)) / _EXAMPLES_ASKED)):
-                label = labels[number % len(labels)] if labels else None
-                number += 1
-                draw = random.Random(number)
-                shown = draw.sample(seeds, min(len(seeds), _EXAMPLES_SHOWN)) + draw.sample(kept, min(len(kept), 2))
-                shown += [seed for seed in seeds if seed.answer == label and seed not in shown][:3]
-                examples = "\n".join(to_json({"prompt": pair.question, "answer": pair.answer}) for pair in shown)
-                only = f" All must be prompts whose answer is {to_json(label)}." if label else ""
-                prompts.append(_MORE.format(examples=examples, count=_EXAMPLES_ASKED, label=only, number=number))
-                item = object_schema(prompt=_TEXT, answer=_TEXT | {"enum": [label]} if label else _TEXT)
-                schemas.append(object_schema(examples=_list_of(item, _EXAMPLES_ASKED)))
-            count_before = len(kept)
-            for reply in self._ask(prompts, schemas, [limit] * len(prompts), "Writing examples", Cost(), 0.9):
-                pairs = (Pair(each["prompt"].strip(), each["answer"].strip()) for each in reply.get("examples", ()))
-                answered = (pair for pair in pairs if self.sieve.is_answer(pair.answer))
-                kept += [pair for pair in answered if self.sieve.is_new(pair.question)]
-            if not count_before < len(kept) < rows:
+            request_count = math.ceil(_SURPLUS * (rows - len(kept)) / _EXAMPLES_ASKED)
+            requests = list(itertools.islice(turns, request_count))
+            prompts = [_asking_for_more(seeds, kept, label, number) for number, label in requests]
+            schemas = [_examples_schema(label) for _, label in requests]
+            limits = [_EXAMPLES_ASKED * tokens_per_example] * request_count
+            replies = self._ask(prompts, schemas, limits, "Writing examples", Cost(), _EXAMPLES_TEMPERATURE)
+            new = self._good_examples(replies)
+            kept += new
+            if not new or len(kept) >= rows:
                 break
         return kept
+
+    def _good_examples(self, replies: list[JsonObject]) -> list[Pair]:
+        pairs = []
+        for reply in replies:
+            for example in reply.get("examples", ()):
+                pair = Pair(example["prompt"].strip(), example["answer"].strip())
+                if self.sieve.is_answer(pair.answer) and self.sieve.is_new(pair.question):
+                    pairs.append(pair)
+        return pairs
 
     def _ask(
         self,
@@ -188,9 +208,46 @@ class Writer:
         return [json.loads(answer.content) if self.sieve.is_whole(answer) else {} for answer in answers]
 
 
+def _spread(questions: int, sizes: list[float], round_number: int) -> list[int]:
+    """Share questions out among passages by their sizes. The remainders go to other passages in each round."""
+    start = (0.5 + _SHIFT_PER_ROUND * round_number) % 1
+    share_up_to_each = np.cumsum(sizes) / np.sum(sizes)
+    questions_up_to_each = np.floor(share_up_to_each * questions + start)
+    return [int(count) for count in np.diff(questions_up_to_each, prepend=0)]
+
+
+def _follow_up(prompts: list[str], counts: list[int]) -> Cost:
+    """What one request for questions leads to: two more for each question, to check it and to reword it."""
+    questions = sum(counts) / len(counts)
+    passage_tokens = sum(map(len, prompts)) / len(prompts) / CHARACTERS_PER_TOKEN
+    requests = 2 * questions
+    return Cost(requests, read=questions * (passage_tokens + _FOLLOW_UP_TOKENS), written=requests * _TOKENS_PER_PAIR)
+
+
+def _asking_for_more(seeds: list[Pair], written: list[Pair], label: str | None, number: int) -> str:
+    """The prompt of the request with this number, which fixes the examples that it shows."""
+    draw = random.Random(number)
+    shown = draw.sample(seeds, min(len(seeds), _EXAMPLES_SHOWN))
+    shown += draw.sample(written, min(len(written), _WRITTEN_SHOWN))
+    of_the_label = [seed for seed in seeds if seed.answer == label and seed not in shown]
+    shown += of_the_label[:_OF_THE_LABEL_SHOWN]
+    examples = "\n".join(to_json({"prompt": pair.question, "answer": pair.answer}) for pair in shown)
+    only = f" All must be prompts whose answer is {to_json(label)}." if label else ""
+    return _MORE.format(examples=examples, count=_EXAMPLES_ASKED, label=only, number=number)
+
+
+def _examples_schema(label: str | None) -> JsonObject:
+    answer = {**_TEXT, "enum": [label]} if label else _TEXT
+    return object_schema(examples=_list_of(object_schema(prompt=_TEXT, answer=answer), _EXAMPLES_ASKED))
+
+
+def _titled(excerpt: Excerpt) -> str:
+    return f"{excerpt.heading or excerpt.file}\n\n{excerpt.passage}"
+
+
 def _about(excerpt: Excerpt | None, request: str) -> str:
-    title = f"{excerpt.heading or excerpt.file}\n\n{excerpt.passage}" if excerpt else ""
-    return f"<passage>\n{title}\n</passage>\n\n{request}"
+    assert excerpt is not None
+    return f"<passage>\n{_titled(excerpt)}\n</passage>\n\n{request}"
 
 
 def _list_of(item: object, count: int) -> JsonObject:
@@ -200,4 +257,6 @@ def _list_of(item: object, count: int) -> JsonObject:
 def _standing_alone(text: str) -> str:
     """The text without "according to the passage", which the student will not see."""
     bare = _ACCORDING_TO.sub("", text).strip()
-    return bare if bare == text.strip() else bare[:1].upper() + bare[1:]
+    if bare == text.strip():
+        return bare
+    return bare[:1].upper() + bare[1:]

@@ -42,14 +42,17 @@ def texts(data):
     return [tuple(message["content"] for message in row["messages"]) for row in data]
 
 
-def write_pdf(path, *pages):
+def write_pdf(path, *pages, has_picture=False):
     from matplotlib.backends.backend_pdf import PdfPages
     from matplotlib.figure import Figure
 
     with PdfPages(path) as file:
         for text in pages:
             figure = Figure()
-            figure.text(0, 0.5, text) if text else figure.figimage([[0, 1]])
+            figure.text(0, 0.5, text)
+            if has_picture or not text:
+                figure.add_axes((0, 0, 1, 1)).imshow([[0, 1]], aspect="auto")
+                figure.axes[0].set_axis_off()
             file.savefig(figure)
 
 
@@ -98,6 +101,17 @@ def test_each_kind_of_document_is_read_with_its_places_and_a_scan_is_named(serve
         read_documents([Path("docs/scan.pdf")], Reading(bool))
 
 
+def test_short_facts_and_paragraphs_above_a_rule_are_read_and_pictures_are_not():
+    picture = "data:image/png;base64," + "iVBORw0K" * 400
+    Path("a.md").write_text(f"# Yearly fee\n$40\n# Logo\n![]({picture})\n\n[image1]: <{picture}>\n")
+    Path("b.txt").write_text("The gate shuts at ten.\n-----\nKeys hang by the door.\n")
+    write_pdf("c.pdf", "Scanned with CamScanner", has_picture=True)
+    reading = Reading(bool)
+    excerpts = read_documents([Path("a.md"), Path("b.txt"), Path("c.pdf")], reading)
+    assert [(each.heading, each.passage[:8]) for each in excerpts] == [("Yearly fee", "$40"), (None, "The gate")]
+    assert "c.pdf has no text" in " ".join(reading.notes)
+
+
 def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
     Path("a.md").write_text("The ferry leaves at 9. The bus leaves at 11. " + "Both are on time. " * 6)
     answers = ["The ferry leaves at 9.", "The ferry leaves at 8.", "The ferry leaves at 11.", "I cannot answer that."]
@@ -138,6 +152,12 @@ def test_what_a_passage_lacks_cannot_come_from_it(answer, could_be):
     assert could_be_from("Ilsa sells tickets in three sizes. One costs 1,200 crowns.", "Tickets?", answer) == could_be
 
 
+def test_a_german_noun_is_not_taken_for_a_name():
+    passage = "Die Fähre ist klein und kostet 12 Euro."
+    assert could_be_from(passage, "Was kostet eine Fahrt?", "Eine Fahrt mit der Fähre kostet 12 Euro.")
+    assert not could_be_from(passage, "Was kostet eine Fahrt?", "Eine Fahrt mit der Fähre kostet 15 Euro.")
+
+
 def test_a_rewording_must_stay_the_same_question():
     rewordings = ["Where is pier three?", "Where is pier 4?", "The place of pier 3 is unknown."]
     assert [asks_the_same("Where do I find pier 3?", text) for text in rewordings] == [True, False, False]
@@ -176,6 +196,16 @@ def test_a_split_keeps_a_passage_on_one_side_unless_it_tests_recall(server):
 def test_questions_that_reword_each_other_unasked_are_one_group():
     questions = ["When does the ferry leave?", "Who sells the tickets?", "When does the ferry depart?", "Where is it?"]
     assert groups_of(questions, ["At nine.", "Ilsa.", "At nine", "At nine."]) == [0, 1, 0, 3]
+    questions = ["How do I reset my password?", "My password: how can I reset it?", "How do I reset my router?"]
+    answers = ["Open Settings and choose Reset.", "Open Settings, then choose Reset.", "Hold its button down."]
+    assert groups_of(questions, answers) == [0, 0, 2]
+
+
+def test_an_instruction_that_all_prompts_have_does_not_make_them_one_group():
+    subjects = ["card lost", "wrong fee", "late parcel", "app crash", "new address", "close account"]
+    subjects += ["double charge", "broken screen", "slow login", "missing refund"]
+    questions = [f"Say which of our teams should get this ticket: {subject}" for subject in subjects]
+    assert groups_of(questions, ["support"] * 10) == list(range(10))
 
 
 # Prompts and examples
@@ -208,9 +238,23 @@ def test_prompts_are_answered_in_order_and_bad_answers_are_counted(server):
         made(server, ["cut"])
 
 
-@pytest.mark.parametrize("text", ["I'm sorry to hear that. Call us.", "I can't help but agree.", "No, you cannot."])
-def test_an_answer_is_not_taken_for_a_refusal(text):
-    assert Sieve().is_answer(text)
+@pytest.mark.parametrize(
+    ("text", "is_answer"),
+    [
+        ("I'm sorry to hear that. Call us.", True),
+        ("I can't help but agree.", True),
+        ("No, you cannot.", True),
+        ("OpenShift serves as an AI platform.", True),
+        ("The text does not contain any errors.", True),
+        ("As an AI language model, I have no opinion.", False),
+        ("I'm sorry, but I can't.", False),
+        ("Leider kann ich Ihnen dabei nicht helfen.", False),
+        ("Lo siento, no puedo ayudarte con eso.", False),
+        ("抱歉 我无法回答这个问题。", False),
+    ],
+)
+def test_a_refusal_is_told_from_an_answer(text, is_answer):
+    assert Sieve().is_answer(text) == is_answer
 
 
 def test_each_form_of_prompts_is_known_and_a_given_answer_stays(server):
@@ -241,6 +285,8 @@ def test_examples_give_more_of_their_kind(server):
     [
         ("missing.pdf", {}, "no file or folder missing.pdf"),
         ([HANDBOOK, "missing.pdf"], {}, "no file or folder missing.pdf"),
+        ([str(HANDBOOK), "Annual report.pdf"], {}, "no file or folder Annual report.pdf"),
+        ([str(HANDBOOK), "manuals/"], {}, "no file or folder manuals"),
         (HANDBOOK, {"kind": "prompts"}, "is Markdown"),
         (["a?"], {"rows": 0}, "rows is 0"),
         (["a?"], {"labels": "yes"}, "labels is 'yes'"),
