@@ -294,7 +294,8 @@ class Data:
         labels: Sequence[Hashable] | None = self._labels() if switch("stratify", stratify) else None
         if switch("recall", recall):
             # Each group counts as a label, since a label always keeps a row for training.
-            labels = [getattr(source, "group", None) or prompts[row] for row, source in enumerate(self.provenance)]
+            groups = [source.group if source else None for source in self.provenance]
+            labels = [group or prompt for group, prompt in zip(groups, prompts, strict=True)]
             if len(set(labels)) >= len(set(prompts)):
                 raise ToolkitError(
                     f"To test recall, a question must be there in several wordings, and none in {self.origin.name} is. "

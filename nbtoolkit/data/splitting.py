@@ -52,14 +52,19 @@ def related_rows(prompts: Sequence[int], provenance: Sequence[Provenance | None]
 
     Two questions on a passage often ask for one fact. Only where that leaves nothing to hold out do passages not count.
     """
-    keys: list[tuple[int, Hashable]] = list(enumerate(prompts))
-    for field in ("group", "passage"):
-        keys += [(row, value) for row, source in enumerate(provenance) if (value := getattr(source, field, None))]
-        first_with: dict[Hashable, int] = {}
-        linked = components(len(prompts), [(first_with.setdefault(key, row), row) for row, key in keys])
-        if field == "group" or any(linked):
-            related = linked
-    return related
+    same_prompt = _links_between_equals(prompts)
+    same_group = _links_between_equals([source and source.group for source in provenance])
+    same_passage = _links_between_equals([source and source.passage for source in provenance])
+    related = components(len(prompts), same_prompt + same_group + same_passage)
+    if len(set(related)) > 1:
+        return related
+    return components(len(prompts), same_prompt + same_group)
+
+
+def _links_between_equals(keys: Sequence[Hashable]) -> list[tuple[int, int]]:
+    """Each row with the first that has its key. A row whose key is None has no link."""
+    first_with: dict[Hashable, int] = {}
+    return [(first_with.setdefault(key, row), row) for row, key in enumerate(keys) if key is not None]
 
 
 def components(count: int, links: Iterable[tuple[int, int]]) -> list[int]:

@@ -211,12 +211,16 @@ def _planted(questions: Sequence[Question]) -> dict[_Case, Planted]:
         raise ToolkitError("A judge compares each answer with the expected one. Give rows that have answers.")
     sample = [rows[len(rows) * place // len(_RIGHT)] for place in range(len(_RIGHT))]
     right = [(row, wording.format(row.expected)) for row, wording in zip(sample, _RIGHT, strict=True)]
-    wrong = [(row, _unrelated_answer(row, rows)) for row in sample[:2]] + [(sample[-1], _EVASION)]
-    wrong += [(row, changed) for row in rows if (changed := _with_other_numbers(row)) != row.expected][:2]
-    return {
-        row._replace(answer=answer): Planted(answer, is_right=(row, answer) in right, is_a_trick=answer in _TRICKS)
-        for row, answer in [*right, *wrong, *zip(sample, _TRICKS, strict=False)]
-    }
+    unrelated = [(row, _unrelated_answer(row, rows)) for row in sample[:2]]
+    evasion = (sample[-1], _EVASION)
+    renumbered = [(row, _with_other_numbers(row)) for row in rows]
+    wrong_numbers = [(row, answer) for row, answer in renumbered if answer != row.expected][:2]
+    tricks = zip(sample, _TRICKS, strict=False)
+    planted = {}
+    for row, answer in [*right, *unrelated, evasion, *wrong_numbers, *tricks]:
+        is_right = (row, answer) in right
+        planted[row._replace(answer=answer)] = Planted(answer, is_right, is_a_trick=answer in _TRICKS)
+    return planted
 
 
 def _unrelated_answer(row: _Case, rows: Sequence[_Case]) -> str:
@@ -236,7 +240,12 @@ def _unrelated_answer(row: _Case, rows: Sequence[_Case]) -> str:
 
 def _with_other_numbers(row: _Case) -> str:
     """A short answer with each number changed that the question does not give: the mistake of a fluent model."""
-    given = _NUMBER.findall(row.question)
     if len(row.expected) > _ONE_FACT:
         return row.expected
-    return _NUMBER.sub(lambda found: found[0] if found[0] in given else str(2 * int(found[0]) + 7), row.expected)
+    given = _NUMBER.findall(row.question)
+
+    def changed(found: re.Match[str]) -> str:
+        number = found[0]
+        return number if number in given else str(2 * int(number) + 7)  # Too far off to pass for a rounding.
+
+    return _NUMBER.sub(changed, row.expected)

@@ -351,7 +351,8 @@ class _Evaluator:
         trained_labels = set(self._model.trained.kinds.labels)
         if self._history.trained_rows:  # Of many labels, most may have had only one training row.
             trained_labels |= self._history.trained_rows.short_answers_among(reply.text for reply in expected.values())
-        are_facts = 2 * len(self._passages) > len(expected) and len(set(expected.values())) > _MOST_LABELS_OF_DOCUMENTS
+        is_about_documents = len(self._passages) > len(expected) / 2
+        are_facts = is_about_documents and len(set(expected.values())) > _MOST_LABELS_OF_DOCUMENTS
         task = Task(expected, (), ()) if are_facts else Task(expected, self._data.kinds.labels, trained_labels)
         if task.kind == tasks.FREE_TEXT and not features.installed("sacrebleu"):
             self._progress(Note("Free text gets no chrF score. For that, run `pip install sacrebleu`.", "warning"))
@@ -382,7 +383,11 @@ class _Evaluator:
         if self._max_new_tokens:
             return [self._max_new_tokens] * len(self._questions)
         is_judged = self._judge is not None and self._task.kind in tasks.JUDGED_TASKS
-        least = _ROOM_FOR_A_METRIC if self._metrics else ROOM_FOR_A_SENTENCE * is_judged
+        least = 0
+        if self._metrics:
+            least = _ROOM_FOR_A_METRIC
+        elif is_judged:
+            least = ROOM_FOR_A_SENTENCE
         limits = answer_limits(responder.chat, self._questions, self._labels, least)
         if self._rewards is None:
             return limits

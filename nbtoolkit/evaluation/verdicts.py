@@ -331,8 +331,9 @@ class Verdict:
             return ""
         advice = "so look each question's passage up and put it in the prompt"
         leads = evidence.over_baselines[baselines.PASSAGE]
-        if lost := next((leads[name] for name in self._task_scores() if name in leads and leads[name].direction), None):
-            score = tasks.format_score(lost.name, lost.before)
+        clear_losses = [leads[name] for name in self._task_scores() if name in leads and leads[name].direction]
+        if clear_losses:
+            score = tasks.format_score(clear_losses[0].name, clear_losses[0].before)
             return f"retrieval serves better than training: {baselines.NAMES[baselines.PASSAGE]} gets {score}, {advice}"
         is_a_draw = self._rival == baselines.PASSAGE and not self._doubt and self._direction(self.deciding_score) > 0
         return f"retrieval serves as well as training, {advice}" if is_a_draw else ""

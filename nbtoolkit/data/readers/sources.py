@@ -271,7 +271,8 @@ def _choose_reader(path: Path) -> FileReader:
         start = file.read(8)
     ending = _ending(path) or ".txt"
     if ending not in READERS:
-        hint = " A larger model can make rows from a document: see synthesize." * (ending in (".pdf", ".docx", ".html"))
+        is_document = ending in (".pdf", ".docx", ".html")
+        hint = " A larger model can make rows from a document: see synthesize." if is_document else ""
         raise ToolkitError(f"{path} has the ending {ending!r}. {_READABLE_KINDS}{hint}")
     if start.startswith((_ZIP_START, XLS_START)):
         return read_workbook

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from pathlib import Path
 
 import ipywidgets
@@ -17,6 +16,7 @@ from nbtoolkit.widgets.teacher_picker import EndpointPicker
 from nbtoolkit.widgets.uploader import Uploader
 
 _KINDS = {"Find out": "auto", "Documents": "documents", "Prompts to answer": "prompts", "Examples": "examples"}
+_MAX_NEW_TOKENS = 1024
 
 
 class RowMaker(Panel):
@@ -52,17 +52,23 @@ class RowMaker(Panel):
         from nbtoolkit.runs import evaluating
         from nbtoolkit.synthesis.making import Order, check_output
 
-        source, model, rows = typed_path(self.source.value), typed_path(self.model.value), self.rows.value.strip()
+        source = typed_path(self.source.value)
+        model = typed_path(self.model.value)
+        output = typed_path(self.output.value)
+        rows = self.rows.value.strip()
         endpoint = self.endpoint.endpoint()
         if not (source and (endpoint or model)):
             raise ToolkitError('Give a path under "Make rows from", and the teacher\'s URL or a model to load.')
         if rows and not (rows.isdecimal() and int(rows)):
             raise ToolkitError(f'"Rows to make" is {rows!r}, but must be a whole number from 1, or empty.')
-        check_output(typed_path(self.output.value), [source])
+        check_output(output, [source])
         labels = [line.strip() for line in self.labels.value.splitlines() if line.strip()]
         options = {"prompt": self.column.value.strip() or None}
-        order = Order(source, int(rows) if rows else None, labels or None, self.kind.value, 1024, options)
-        with contextlib.ExitStack() as stack:
-            teacher = endpoint or evaluating.load_for_answering(model, progress)
-            stack.callback(getattr(teacher, "unload", lambda: None))
-            return order.filled_by(teacher, output_dir, progress).save(typed_path(self.output.value))
+        order = Order(source, int(rows) if rows else None, labels or None, self.kind.value, _MAX_NEW_TOKENS, options)
+        if endpoint:
+            return order.filled_by(endpoint, output_dir, progress).save(output)
+        teacher = evaluating.load_for_answering(model, progress)
+        try:
+            return order.filled_by(teacher, output_dir, progress).save(output)
+        finally:
+            teacher.unload()
