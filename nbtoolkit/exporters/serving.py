@@ -45,6 +45,8 @@ _GGUF_ELSEWHERE = (
     "`llama-server --model tuned.gguf --jinja`, or run `ollama create tuned -f Modelfile`. "
     "That export's own card has a request for each.",
 )
+# An adapter is exported without reading its base, so its card cannot tell.
+_GGUF_LIMIT = "Not every model has a GGUF export. `nbtoolkit plan BASE` says so if this one's base has none."
 _VLLM_ELSEWHERE = (
     "Export the merged model with `nbtoolkit export RUN tuned`, and start `vllm serve ./tuned`. "
     "That export's own card has a request."
@@ -96,7 +98,8 @@ def for_gguf(source: ExportSource, gguf: Path, modelfile: Path, context: int) ->
 
 def for_merged(source: ExportSource) -> list[str]:
     """The paragraphs for a merged model."""
-    return [*_vllm_section(source, ["./", "--served-model-name", _NAME], source.stop_ids), *_gguf_elsewhere(source)]
+    paragraphs = _vllm_section(source, ["./", "--served-model-name", _NAME], source.stop_ids)
+    return paragraphs if source.why_no_gguf else [*paragraphs, *_GGUF_ELSEWHERE]
 
 
 def for_adapter(source: ExportSource) -> list[str]:
@@ -106,7 +109,7 @@ def for_adapter(source: ExportSource) -> list[str]:
     rank = next((rank for rank in _VLLM_RANKS if rank >= config.r), None)
     if rank is None or config.use_dora or recipe.new_tokens:
         limits = f"vLLM takes no adapter with DoRA, new tokens or a rank over {_VLLM_RANKS[-1]}."
-        return [_VLLM_HEADING, f"{limits} {_VLLM_ELSEWHERE}", *_gguf_elsewhere(source)]
+        return [_VLLM_HEADING, f"{limits} {_VLLM_ELSEWHERE}", *_GGUF_ELSEWHERE, _GGUF_LIMIT]
 
     is_local = peft_adapter.is_path(recipe.model)
     arguments = [peft_adapter.bare_name(recipe.model) if is_local else recipe.model]
@@ -122,12 +125,7 @@ def for_adapter(source: ExportSource) -> list[str]:
             f"The adapter was trained on {recipe.quantization} weights, and this command loads the original ones, so "
             "some answers may differ. A merged export has the weights of training."
         )
-    return [*paragraphs, *_gguf_elsewhere(source)]
-
-
-def _gguf_elsewhere(source: ExportSource) -> Sequence[str]:
-    """The paragraphs that point to a GGUF export, if the model has one."""
-    return () if source.why_no_gguf else _GGUF_ELSEWHERE
+    return [*paragraphs, *_GGUF_ELSEWHERE, _GGUF_LIMIT]
 
 
 def _vllm_section(source: ExportSource, arguments: list[str], stop_ids: Sequence[int]) -> list[str]:

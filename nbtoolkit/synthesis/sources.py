@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def documents_in(source: object, kind: str, reading: Reading) -> list[Path]:
 
 def _files_in(source: object) -> list[Path]:
     """The files that a source names, with those in its folders. Empty if it is data in memory, or a Hub name."""
-    names = source if isinstance(source, list | tuple) else [source]
+    names: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(name, str | os.PathLike) and name for name in names):
         return []
     paths = [Path(os.path.expanduser(name)) for name in names]
