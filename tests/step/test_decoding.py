@@ -37,6 +37,7 @@ def decoded_logits(model, each_token=lambda: None):
         ("qwen2", {"dtype": "bf16", "quantization": "nf4"}, 2**-5),
         ("gpt2", {"dtype": "bf16"}, 2**-5),
     ],
+    ids=str,  # .ci/floors leaves out the cases with nf4 in their names.
 )
 @pytest.mark.sample(6)
 def test_each_token_has_the_logits_of_the_stock_model(tiny_model, family, fields, tolerance):
