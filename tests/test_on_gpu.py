@@ -10,6 +10,7 @@ from nbtoolkit import hardware
 from nbtoolkit.common.units import MIB
 from nbtoolkit.model.verification import rounding
 from nbtoolkit.planning import memory
+from nbtoolkit.pretrained.modules import trained_weights
 from nbtoolkit.step.gated_mlp import GATES, LigerGate
 from tests.devices import GPUS
 from tests.pipeline import Events, colours, loaded, trained, with_random_adapter
@@ -82,7 +83,10 @@ def test_a_model_split_over_two_cards_trains_answers_and_exports(
     run = nbt.train(model, colours(), progress=None)
     assert len({weight.device for weight in model.module.parameters() if weight.requires_grad}) == 2
     assert run.verified == expected.verified and run.losses == pytest.approx(expected.losses, rel=rounding(model))
-    # The two differ by rounding, so a random model's long answers would part at some near tie.
+    # The two adapters differ by rounding, at which a random model's answers part. So both answer with the same one.
+    learned = trained_weights(model.module)
+    for name, weight in trained_weights(whole.module).items():
+        weight.data.copy_(learned[name].data)
     scores = [
         nbt.evaluate(one, colours(6), max_new_tokens=4, forgetting=False, progress=None) for one in (model, whole)
     ]
