@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nbtoolkit as nbt
-from nbtoolkit.planning import resolving
+from nbtoolkit.planning import planner
 from nbtoolkit.step import trial_child
 from nbtoolkit.step.options import SpeedUps
 from tests.devices import GPUS
@@ -66,11 +66,11 @@ def test_the_check_before_training_drops_a_wrong_kernel_and_nothing_else(
     tiny_model, device, monkeypatch, kernels, name, wrong
 ):
 
-    def with_liger(*args, real=resolving.choose_options, **options):
+    def with_liger(*args, real=planner.choose_options, **options):
         chosen, reason = real(*args, **options)
         return dataclasses.replace(chosen, liger=True), reason
 
-    monkeypatch.setattr(resolving, "choose_options", with_liger)
+    monkeypatch.setattr(planner, "choose_options", with_liger)
     monkeypatch.setattr(kernels, name, wrong)
     model, events = loaded(tiny_model(), device=device, max_steps=1, batch_size=2), Events()
     assert nbt.train(model, colours(2), progress=events).verified == "fell back"
