@@ -5,6 +5,7 @@ Names are compared as `normalize_name` gives them, and the lists here are writte
 
 from __future__ import annotations
 
+import difflib
 import functools
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Literal
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import if_typed, in_code, joined, setting
+from nbtoolkit.data.images import WRITTEN_MARK
 from nbtoolkit.data.records import BadRecord, Fields, as_text, counted, shortened, to_json
 
 # What `Data.save` writes beside a row: its other columns, its cells as rewards get them, and how prompts were made.
@@ -75,6 +77,7 @@ TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 _FIELD_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 # What was surely meant as a column's name between braces. That includes str.format's {a.b}, {a[0]} and {a:>5}.
 _MEANT_AS_FIELD = re.compile(r"[\w -]+(?:[.:!\[][^\s\"']+)?")
+_LIKE_A_COLUMN = re.compile(r"[a-z0-9_]+")
 
 _MAX_COLUMNS_LISTED = 30
 _MAX_UNUSED_LISTED = 12
@@ -93,7 +96,7 @@ class UnclearColumns(ToolkitError):
 
 
 class NeedsMedia(BadRecord):
-    """The record has an image, a video or a sound. The message ends with the way to leave that out."""
+    """The record has a video, a sound or a misplaced image. The message ends with the way to leave that out."""
 
 
 # Names
@@ -214,6 +217,21 @@ def parse_template(argument: str, text: str, columns: Sequence[str], *, allow_li
     )
 
 
+def parse_image_prompt(text: str, columns: Sequence[str], images: Sequence[str]) -> Template:
+    """Read the `prompt=` of rows with `images`. It needs no column, and "<image>" takes the place of one of those."""
+    parts, unknown_fields = _split_template(text, columns)
+    names = [normalize_name(column) for column in columns]
+    is_meant_as_column = _LIKE_A_COLUMN.fullmatch(text) or difflib.get_close_matches(
+        normalize_name(text), names, 1, 0.9
+    )
+    if unknown_fields or is_meant_as_column:
+        parts = list(parse_template("prompt", text, columns).parts)
+    for index in reversed(range(1, len(parts), 2)):
+        if parts[index] in images:
+            parts[index - 1 : index + 2] = [parts[index - 1] + WRITTEN_MARK + parts[index + 1]]
+    return Template(tuple(parts))
+
+
 def _split_template(text: str, columns: Sequence[str]) -> tuple[list[str], list[str]]:
     """The parts of a `Template`, and the names in braces that are no columns.
 
@@ -270,10 +288,15 @@ class UnusedFields:
         """
         if media not in self._ignored_media:
             raise NeedsMedia(
-                f"{finding}, and only text can be trained on. An answer about an unseen {media} teaches the model to "
-                "guess. If the rows make sense without, " + setting(f"ignore={to_json([name_to_ignore])}", verb="pass")
+                f"{finding}, and only text and the images of a user or a tool can be trained on. An answer about an "
+                f"unseen {media} teaches the model to guess. If the rows make sense without, "
+                + setting(f"ignore={to_json([name_to_ignore])}", verb="pass")
             )
         self.add("record", key, is_harmless=True)
+
+    @property
+    def ignores_images(self) -> bool:
+        return "image" in self._ignored_media
 
     @property
     def keys(self) -> tuple[str, ...]:

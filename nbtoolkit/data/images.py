@@ -14,9 +14,10 @@ import functools
 import hashlib
 import io
 import os
+import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,16 +25,31 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.data.records import BadRecord, CellValue, shortened
+from nbtoolkit.data.records import BadRecord, CellValue, as_text, counted, is_filled, shortened
 
 IMAGE_MARK = "\ufffc"
 """Unicode's object replacement character. In a message without "images" it is only text."""
+WRITTEN_MARK = "<image>"
+"""How LLaVA's and LLaMA-Factory's files mark an image's place, and how one is shown in text."""
 MOST_PIXELS = 80_000_000
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+IMAGE_ENDINGS += (".heic",)  # It cannot be opened, but should be refused by name and not passed over.
 
 # Pillow reads others too, some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _ACCEPTED = "the file of an image, its bytes, a data URL or a PIL image"
 _EXIF_QUARTER_TURNS = (5, 6, 7, 8)
+_WRITTEN_MARKS = re.compile(WRITTEN_MARK + r"\n?")
+_BASE64 = re.compile(r"[A-Za-z0-9+/\n]{60,}={0,2}\s*")
+# Under these keys, the formats of messages have an image, or the object that holds it.
+_SOURCE_KEYS = ("bytes", "data", "base64", "image", "imageurl", "source", "path", "url", "s3location", "uri", "fileuri")
+_DEEPEST_SOURCE = 4
+_MOST_REMEMBERED = 4096
+_inspected: dict[str, tuple[tuple[int, int], str]] = {}
+
+
+class BadImage(BadRecord):
+    """A record's image is missing, cannot be used, or has no place in its messages."""
 
 
 class ImageFile(NamedTuple):
@@ -48,34 +64,45 @@ class ImageFile(NamedTuple):
 
     @classmethod
     def of(cls, source: object, folder: str | os.PathLike[str] = "") -> ImageFile:
-        """Check an image and refer to it. A relative path starts in `folder`. Raises `BadRecord` if it is no image.
+        """Check an image and refer to it. A relative path starts in `folder`. Raises `BadImage` if it is no image.
 
-        `source` may also be a record, or what a data set's image column holds: a dict of "bytes" and "path".
+        `source` may also be a record, a part of a message, or a data set's dict of "bytes" and "path".
         """
-        if isinstance(source, Mapping):
-            source = source.get("bytes") or source.get("path")
+        source = source_in(source)
         if isinstance(source, Image.Image):
             source = _as_png(source)
-        elif isinstance(source, str) and source.startswith("data:"):
-            source = _from_data_url(source)
+        elif isinstance(source, str) and _is_base64(source) and not os.path.isfile(path_of(source, folder)):
+            source = _from_base64(source)
         if isinstance(source, bytes | bytearray | memoryview):
-            digest = hashlib.sha256(source).hexdigest()
-            size, suffix = _inspect(io.BytesIO(source), "the image")
-            file = Path(_temporary_folder().name, digest + suffix)
-            file.write_bytes(source)
-            return cls(str(file), digest, size)
+            return cls._of_bytes(bytes(source))
         if not isinstance(source, str | os.PathLike):
-            raise BadRecord(f"an image must be {_ACCEPTED}, not {shortened(repr(source))}")
-        name = os.fspath(source)
-        if "://" in name:
-            raise BadRecord(
-                f"the image {shortened(name)} is a URL, which is not fetched (download it, and give its file)"
-            )
-        path = os.path.abspath(os.path.join(folder, os.path.expanduser(name)))
+            raise BadImage(f"an image must be {_ACCEPTED}, not {shortened(repr(source))}")
+        name = shortened(os.fspath(source), width=200)
+        if "://" in name and not name.startswith("file://"):
+            raise BadImage(f"the image {name} is a URL, which is not fetched (download it, and give its file)")
+        path = path_of(os.fspath(source), folder)
         if not os.path.isfile(path):
-            raise BadRecord(f"the image {shortened(name, width=200)!r} is not at {shortened(path, width=300)}")
-        size, _ = _inspect(path, f"the image {name!r}")
-        return cls(path, _digest_of(path), size)
+            raise BadImage(f"the image {name!r} is not at {shortened(path, width=300)}")
+        try:
+            digest = _digest_of(path)
+        except OSError as error:
+            raise BadImage(f"the image {name!r} cannot be read ({error.strerror})") from None
+        return cls(path, digest, _inspect(path, digest, f"the image {name!r}")[0])
+
+    @classmethod
+    def _of_bytes(cls, content: bytes) -> ImageFile:
+        digest = hashlib.sha256(content).hexdigest()
+        size, ending = _inspect(io.BytesIO(content), digest, "the image")
+        file = Path(_temporary_folder().name, digest + ending)
+        try:
+            if not (file.exists() and file.stat().st_size == len(content)):
+                file.write_bytes(content)
+        except OSError as error:
+            raise ToolkitError(
+                f"Cannot keep the images in {file.parent}: {error.strerror}. Free some space, or set TMPDIR to another "
+                "folder and restart."
+            ) from None
+        return cls(str(file), digest, size)
 
     @classmethod
     def from_record(cls, record: Mapping[str, CellValue]) -> ImageFile:
@@ -103,9 +130,83 @@ def images_in(messages: Iterable[Mapping[str, CellValue]]) -> list[ImageFile]:
     return [ImageFile.from_record(record) for message in messages for record in message.get("images", ())]
 
 
-def _inspect(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
-    """An image's upright size and its file ending. It is decoded once, because only that shows that it is whole."""
-    too_large = BadRecord(f"{name} has more than {MOST_PIXELS:,} pixels (scale it down)")
+def place_images(messages: list[dict[str, CellValue]], images: Sequence[ImageFile], *, turn: int = 0) -> None:
+    """Put images that came beside a conversation into its messages.
+
+    They go to its image parts that have none yet, which are None under "images", or else to its "<image>" marks.
+    Without either, they go before the text of the user's message with the index `turn`.
+    """
+    takers = [message for message in messages if message["role"] in ("user", "tool")]
+    if not any(None in message.get("images", ()) for message in takers):
+        for message in takers:
+            if "images" not in message and WRITTEN_MARK in message["content"]:
+                content = with_marks(message["content"], 0)
+                message.update(content=content, images=[None] * content.count(IMAGE_MARK))
+    marks = sum(message.get("images", []).count(None) for message in takers)
+    if marks and marks != len(images):
+        raise BadImage(f"the messages mark {counted(marks, 'place')} for an image, but come with {len(images)}")
+    records = (image.to_record() for image in images)
+    if marks:
+        for message in takers:
+            if "images" in message:
+                message["images"] = [record or next(records) for record in message["images"]]
+    elif images and not images_in(takers):
+        questions = [message for message in takers if message["role"] == "user"] or takers
+        if not questions:
+            raise BadImage("the record has an image, but no user's message that it could stand in")
+        questions[turn].update(content=with_marks(questions[turn]["content"], len(images)), images=list(records))
+    elif {image.digest for image in images} - {image.digest for image in images_in(takers)}:
+        raise BadImage("the record has images inside its messages, and others beside them that have no place there")
+
+
+def with_marks(text: str, count: int) -> str:
+    """The text with an `IMAGE_MARK` for each "<image>" in it, or if it has none, with `count` of them in front."""
+    marked, found = _WRITTEN_MARKS.subn(IMAGE_MARK, text.replace(IMAGE_MARK, ""))
+    return marked if found else IMAGE_MARK * count + marked
+
+
+def source_in(value: object) -> object:
+    """The image inside a part of a message, a record or a data set's cell. None if that holds no image."""
+    for _ in range(_DEEPEST_SOURCE):
+        if not isinstance(value, Mapping):
+            return value
+        fields = {str(key).lower().replace("_", ""): cell for key, cell in value.items()}
+        value = next((fields[key] for key in _SOURCE_KEYS if is_filled(fields.get(key))), None)
+    return value
+
+
+def is_embedded(cell: object) -> bool:
+    """Whether a cell is an image itself, and not only its path."""
+    if isinstance(cell, Mapping):
+        names_image = "bytes" in cell and as_text(cell.get("path")).lower().endswith(IMAGE_ENDINGS)
+        return names_image or is_embedded(cell.get("bytes"))
+    if isinstance(cell, bytes):
+        return cell.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")) or cell[8:12] == b"WEBP"
+    return isinstance(cell, Image.Image) or (isinstance(cell, str) and cell.startswith("data:image/"))
+
+
+def path_of(name: str, folder: str | os.PathLike[str]) -> str:
+    """The absolute path of a file, whose name may have been typed with spaces around it, or on Windows."""
+    path = ""
+    for spelling in (name, name.strip().removeprefix("file://").replace("\\", "/")):
+        path = os.path.abspath(os.path.join(folder, os.path.expanduser(spelling)))
+        if os.path.isfile(path):
+            break
+    return path
+
+
+def _inspect(file: str | io.BytesIO, digest: str, name: str) -> tuple[tuple[int, int], str]:
+    """An image's upright size and its file ending. They are remembered, since a prompt is read more than once."""
+    known = _inspected.get(digest) or _decode(file, name)
+    if len(_inspected) >= _MOST_REMEMBERED:
+        _inspected.clear()
+    _inspected[digest] = known
+    return known
+
+
+def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
+    """What `_inspect` gives. Only decoding an image shows that it is whole."""
+    too_large = BadImage(f"{name} has more than {MOST_PIXELS:,} pixels (scale it down)")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_FORMATS) as image:
             width, height = image.size
@@ -118,9 +219,9 @@ def _inspect(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
-        raise BadRecord(f"{name} is in none of the formats {', '.join(_FORMATS)} (save it as one of them)") from None
+        raise BadImage(f"{name} is in none of the formats {', '.join(_FORMATS)} (save it as one of them)") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise BadRecord(f"{name} cannot be read ({error})") from None
+        raise BadImage(f"{name} cannot be read ({error})") from None
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
@@ -134,20 +235,25 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 def _as_png(image: Image.Image) -> bytes:
     if image.width * image.height > MOST_PIXELS:
-        raise BadRecord(f"the image has more than {MOST_PIXELS:,} pixels (scale it down)")
+        raise BadImage(f"the image has more than {MOST_PIXELS:,} pixels (scale it down)")
     content = io.BytesIO()
     try:
         _in_rgb(ImageOps.exif_transpose(image)).save(content, "PNG", compress_level=1)
     except (OSError, ValueError) as error:
-        raise BadRecord(f"the image cannot be read ({error})") from None
+        raise BadImage(f"the image cannot be read ({error})") from None
     return content.getvalue()
 
 
-def _from_data_url(url: str) -> bytes:
+def _is_base64(text: str) -> bool:
+    """Whether a text is a data URL, or base64 alone, as Anthropic, Gemini, Bedrock and Ollama have it."""
+    return text.startswith("data:") or _BASE64.fullmatch(text) is not None
+
+
+def _from_base64(text: str) -> bytes:
     try:
-        return base64.b64decode(url.partition(",")[2])
+        return base64.b64decode(text.rpartition(",")[2] + "==")
     except ValueError as error:
-        raise BadRecord(f"the image's data URL is not base64 ({error})") from None
+        raise BadImage(f"the image's data URL is not base64 ({error})") from None
 
 
 def _digest_of(path: str) -> str:

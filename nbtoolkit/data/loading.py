@@ -17,6 +17,7 @@ from nbtoolkit import events
 from nbtoolkit.common.errors import ToolkitError, not_one_of, refused, switch
 from nbtoolkit.common.messages import message_of, setting
 from nbtoolkit.data.columns import CELLS, PROMPTING, NeedsMedia, UnclearColumns, UnusedFields, normalize_name
+from nbtoolkit.data.images import BadImage
 from nbtoolkit.data.layouts.converter import Converter
 from nbtoolkit.data.layouts.fields import Layout, LayoutOptions
 from nbtoolkit.data.prompt_template import PromptTemplate
@@ -47,6 +48,7 @@ def load_data(
     prompt: str | None = None,
     response: str | None = None,
     system: str | None = None,
+    image: str | Iterable[str] | None = None,
     on_error: str = "raise",
     encoding: str | None = None,
     ignore: str | Iterable[str] = (),
@@ -60,9 +62,11 @@ def load_data(
     Args:
         source: A file, a folder, a list of paths, the name of a Hub data set, a `datasets.Dataset`, a DataFrame or a
             list of dicts.
-        prompt: A column, or a template such as ``"{title}: {body}"``. "" trains on `response` as plain text.
+        prompt: A column, or a template such as ``"{title}: {body}"``. "" trains on `response` as plain text. Beside
+            images, it may also be words without a column, and "" leaves the image alone in the message.
         response: A column or a template. "" reads prompts without answers, for GRPO.
         system: A system prompt, a column or a template.
+        image: The column of images, or a list of such columns. Paths in them are relative to the file.
         on_error: "raise" stops at a broken record. "skip" leaves it out and lists it in ``data.skipped``.
         encoding: The encoding of text files, such as "cp1250". By default it is guessed for each file.
         ignore: Fields to set aside, such as "images". They stay in ``data.extras``.
@@ -76,13 +80,15 @@ def load_data(
         raise not_one_of("on_error", on_error, ON_ERROR)
     _check_texts(prompt=prompt, response=response, system=system)
     _check_encoding(encoding)
-    ignored = _ignored_names(ignore)
+    ignored = _names("ignore", ignore)
+    image_columns = _names("image", () if image is None else image)
     options = LayoutOptions(
         prompt,
         response,
         system,
         ignore=frozenset(map(normalize_name, ignored)),
         parse_chat=switch("parse_chat", parse_chat),
+        image=tuple(image_columns),
         source_in_code=to_json(os.fspath(source)) if isinstance(source, str | os.PathLike) else "source",
     )
     if isinstance(source, Data) and options == LayoutOptions():
@@ -107,6 +113,8 @@ def load_data(
             "ignore": ignored,
             "parse_chat": parse_chat,
         }
+        if image_columns:
+            arguments["image"] = image_columns
         origin = replace(origin, read_with=json.dumps(arguments))
     for warning in origin.warnings():
         progress(Note(warning, "warning"))
@@ -159,10 +167,10 @@ def _check_encoding(encoding: str | None) -> None:
         ) from None
 
 
-def _ignored_names(ignore: str | Iterable[str]) -> list[str]:
-    names = [ignore] if isinstance(ignore, str) or not isinstance(ignore, Iterable) else list(ignore)
+def _names(argument: str, given: str | Iterable[str]) -> list[str]:
+    names = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(name, str) for name in names):
-        raise refused("ignore", ignore, "a field's name or a list of names")
+        raise refused(argument, given, "a field's name or a list of names")
     return names
 
 
@@ -338,7 +346,10 @@ def _broken_record_error(place: str, cause: BadRecord) -> ToolkitError:
     skip = setting('on_error="skip"', verb="pass")
     if isinstance(cause, NeedsMedia):
         return ToolkitError(problem + ". To leave out such records, " + skip + ".")
-    return ToolkitError(problem + ". Correct it, or " + skip + " to leave out such records.")
+    advice = ". Correct it, or " + skip + " to leave out such records."
+    if isinstance(cause, BadImage):
+        advice += " If the rows make sense without images, " + setting('ignore=["images"]', verb="pass") + "."
+    return ToolkitError(problem + advice)
 
 
 def _encode_row(row: Fields, encoding: str | None) -> bytes:

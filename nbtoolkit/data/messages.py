@@ -7,14 +7,18 @@ list of parts (text, reasoning, tool calls, tool results, media), and each spell
 from __future__ import annotations
 
 import ast
+import contextlib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from PIL import Image
 
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data.columns import FieldOwner, UnusedFields, media_type
+from nbtoolkit.data.images import IMAGE_MARK, ImageFile, place_images, source_in
 from nbtoolkit.data.records import BadRecord, CellValue, Fields, as_text, check_nesting, is_filled, shortened
 
 ChatMessage = dict[str, CellValue]
@@ -22,6 +26,7 @@ ChatMessage = dict[str, CellValue]
 
 An assistant's may have "tool_calls", its reasoning under `REASONING`, and a "weight" of 0 if it is not trained on.
 Any other may have "train": True, and a tool's may have a "name" and a "tool_call_id".
+A user's or a tool's may have "images", as images.py describes.
 """
 
 REASONING = "reasoning_content"
@@ -222,8 +227,25 @@ def _parse_printed(text: str) -> CellValue:
     return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", text))
 
 
+def image_sources(cell: object) -> list[object]:
+    """The images in a cell, which holds one, a list of them, or such a list written as text."""
+    if isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]"):
+        with contextlib.suppress(BadRecord):
+            cell = parse_structure(cell, "the cell")
+    items = list(cell) if _is_list(cell) else [cell]
+    return [item for item in items if is_filled(item)]
+
+
 def parse_conversation(value: object, unused: UnusedFields | None = None) -> list[ChatMessage]:
     """Bring a list of messages of any format into nbtoolkit's form. `unused` is told of every key that is left over."""
+    messages = parse_turns(value, unused, folder="")
+    if any(None in message.get("images", ()) for message in messages):
+        raise BadRecord('an image part has no image (write it as {"type": "image", "image": path or PIL image})')
+    return messages
+
+
+def parse_turns(value: object, unused: UnusedFields | None, folder: str) -> list[ChatMessage]:
+    """`parse_conversation` for a file in `folder`. An image part that is bare is left for `place_images` to fill."""
     turns = parse_structure(value, _THE_CONVERSATION)
     if not isinstance(turns, list | tuple) or not turns:
         raise BadRecord(f"the conversation must be a list of messages, but is {shortened(as_text(turns)) or 'empty'}")
@@ -235,17 +257,18 @@ def parse_conversation(value: object, unused: UnusedFields | None = None) -> lis
         if len(turn) == 2 and turn.get("role") in ("system", "user", "assistant") and type(turn.get("content")) is str:
             messages.append(say(turn["role"], turn["content"]))
         else:
-            messages += _MessageParser(f"message {number}", unused or UnusedFields()).parse(turn)
+            messages += _MessageParser(f"message {number}", unused or UnusedFields(), folder).parse(turn)
     return with_calls_joined(messages)
 
 
 class _MessageParser:
     """Reads one message. It takes each key out as it is used, so that the unused ones remain to be counted."""
 
-    def __init__(self, name: str, unused: UnusedFields) -> None:
+    def __init__(self, name: str, unused: UnusedFields, folder: str) -> None:
         """`name` is what errors call the message, such as "message 3"."""
         self._name = name
         self._unused = unused
+        self._folder = folder
         self._messages: list[ChatMessage] = []
         # These two wait for the assistant's message that they belong to.
         self._calls: list[Fields] = []
@@ -321,7 +344,9 @@ class _MessageParser:
 
     def _read_other_message(self, role: str, content: CellValue, fields: dict[str, CellValue]) -> None:
         """Add a message that is not the assistant's."""
-        message = say(role, self._read_content(content))
+        message = self._read_with_images(role, content)
+        if role in ("user", "tool") and not self._unused.ignores_images:
+            self._read_images_beside(message, fields)
         if self._calls or self._reasoning:
             raise BadRecord(f"{self._name} has reasoning or a tool call, which only the assistant's messages can have")
         if not message["content"] and self._messages:
@@ -333,6 +358,33 @@ class _MessageParser:
             if "tool_name" in fields:
                 message["name"] = as_text(fields.pop("tool_name"))
         self._messages.append(message)
+
+    def _read_with_images(self, role: str, content: CellValue) -> ChatMessage:
+        """A message with this content, and with a mark and a record for each image among its parts."""
+        if role not in ("user", "tool") or self._unused.ignores_images or not are_parts(content):
+            return say(role, self._read_content(content))
+        texts = [""]
+        images = []
+        for part in content:
+            part_type, fields = ("", {}) if isinstance(part, str) else _type_and_fields(part)
+            if media_type(part_type) != "image":
+                texts[-1] += self._read_content([part])
+                continue
+            source = source_in(fields)
+            images.append(None if source is None else ImageFile.of(source, self._folder).to_record())
+            texts.append("")
+        if not images:
+            return say(role, texts[0])
+        return say(role, IMAGE_MARK.join(text.replace(IMAGE_MARK, "") for text in texts)) | {"images": images}
+
+    def _read_images_beside(self, message: ChatMessage, fields: dict[str, CellValue]) -> None:
+        """Add the images under a message's own key, where Ollama and nbtoolkit itself have them."""
+        keys = [key for key in fields if media_type(key) == "image"]
+        images = [ImageFile.of(source, self._folder) for key in keys for source in image_sources(fields.pop(key))]
+        if images:
+            if marks := message["content"].count(IMAGE_MARK):
+                message.setdefault("images", [None] * marks)
+            place_images([message], images)
 
     def _read_training_switches(self, fields: dict[str, CellValue]) -> None:
         """Mark what is trained on. Answers are, unless they say no. Other messages are only if they say yes."""
@@ -386,7 +438,7 @@ class _MessageParser:
     def _read_text_or_reasoning(self, part_type: str, fields: dict[str, CellValue]) -> str:
         words = _pop_first(fields, (*_CONTENT_KEYS, "refusal", *_REASONING_KEYS))
         if words is None:
-            raise BadRecord(f"{self._name} has a part of type {part_type!r} without text; only text can be trained on")
+            raise BadRecord(f"{self._name} has a part of type {part_type!r} without text, which cannot be trained on")
         if part_type in _REASONING_KEYS or parse_boolean(fields.pop("thought", None)):
             self._reasoning.append(self._read_content(words))
             return ""
@@ -401,7 +453,7 @@ class _MessageParser:
         if isinstance(inner, Mapping) and not fields_of(inner).keys().isdisjoint(_RESULT_KEYS):
             del fields["value"]
             fields = fields | fields_of(inner)
-        result = say("tool", self._read_content(_pop_first(fields, _RESULT_KEYS)))
+        result = self._read_with_images("tool", _pop_first(fields, _RESULT_KEYS))
         if call_id := _pop_first(fields, ("tool_use_id", "tool_call_id", *_CALL_ID_KEYS)):
             result["tool_call_id"] = as_text(call_id)
         if name := _pop_first(fields, ("name", "toolname")):
@@ -447,13 +499,15 @@ def _tool_item_as_message(fields: dict[str, CellValue]) -> dict[str, CellValue]:
 
 def _is_part(value: object) -> bool:
     if not isinstance(value, Mapping):
-        return isinstance(value, str)
+        return isinstance(value, str | os.PathLike | Image.Image)
     keys = {_squashed(key) for key in value}
     return not keys.isdisjoint(("type", "text", *_TOOL_PART_TYPES)) or _wrapper_key(fields_of(value)) is not None
 
 
 def _type_and_fields(part: Fields) -> tuple[str, dict[str, CellValue]]:
     """A part's type and its other fields. What a part holds under the name of its type is put under "value"."""
+    if not isinstance(part, Mapping):
+        return "image", {"image": part}
     fields = fields_of(part)
     part_type = as_text(fields.pop("type", None))
     wrapper = None if part_type else _wrapper_key(fields)
@@ -483,7 +537,7 @@ def _unwrap_part(wrapper: str, inside: Fields) -> tuple[str, dict[str, CellValue
     fields = fields_of(inside)
     if wrapper in ("inlinedata", "filedata"):
         mime_type = as_text(_pop_first(fields, ("mimetype", "mime_type")))
-        return mime_type.partition("/")[0] or wrapper, {}
+        return mime_type.partition("/")[0] or wrapper, fields
     if wrapper == "json":
         return "text", {"text": inside}
     if wrapper == "cachepoint":
@@ -492,7 +546,7 @@ def _unwrap_part(wrapper: str, inside: Fields) -> tuple[str, dict[str, CellValue
     if isinstance(text, Mapping):
         part_type = "reasoning" if wrapper == "reasoningcontent" else "text"
         return part_type, fields | fields_of(text)
-    return wrapper, {}
+    return wrapper, fields
 
 
 def _pop_first(fields: dict[str, CellValue], keys: Iterable[str]) -> CellValue:

@@ -61,6 +61,8 @@ class Reading:
     """Whether the source is an Arrow table, which gives each object the keys of all the others, as None."""
     keeps_empty_rows: bool = False
     """Whether a row of empty cells, and a record without the others' prompt, are rows."""
+    folder: str = ""
+    """Where the relative paths of images start: beside the file that is being read."""
     notes: list[str] = field(default_factory=list)
     """Warnings on each guess that was made, and on anything that was passed over."""
 

@@ -24,6 +24,7 @@ from nbtoolkit.common.files import JsonValue, PathLike, staged_output, user_path
 from nbtoolkit.common.messages import in_code, joined, setting
 from nbtoolkit.data.chat.row_kinds import RowDict, RowKinds
 from nbtoolkit.data.columns import CELLS, EXTRAS, PROMPTING, REJECTED, column_matching
+from nbtoolkit.data.images import ImageFile, images_in
 from nbtoolkit.data.messages import REASONING, THINK, THINK_END, say, split_reasoning
 from nbtoolkit.data.places import Places
 from nbtoolkit.data.prompt_template import PromptTemplate
@@ -192,6 +193,12 @@ class Data:
     def source_cells(self) -> list[dict[str, JsonValue]]:
         """For each row, the columns of a template, and a prompt or answer that is not text, as the source has them."""
         return [json.loads(line or "{}") for line in self._source_cells.to_pylist()]
+
+    @functools.cached_property
+    def images(self) -> tuple[ImageFile, ...]:
+        """The images of all rows, each once. Rows of text have none."""
+        rows = (json.loads(line) for line in self._each_line() if '"images"' in line)
+        return tuple({image.digest: image for row in rows for image in images_in(row.get("messages", ()))}.values())
 
     @functools.cached_property
     def provenance(self) -> list[Provenance | None]:

@@ -130,7 +130,7 @@ def test_bad_labels_are_counted_however_they_are_spelled():
     ],
 )
 def test_rows_with_media_are_refused_with_a_way_to_drop_them(record):
-    with pytest.raises(ToolkitError, match="only text can be trained on") as caught:
+    with pytest.raises(ToolkitError, match="If the rows make sense without") as caught:
         load_data([record])
     ignore = json.loads(re.search(r"ignore=(\[.*?\])", str(caught.value))[1])
     assert list(load_data([record], ignore=ignore)) == [{"messages": [Q, A]}]

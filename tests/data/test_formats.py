@@ -48,8 +48,8 @@ def test_tool_fields_are_kept():
 
 
 def test_what_cannot_be_trained_on_is_not_dropped_silently():
-    with pytest.raises(ToolkitError, match=r"row 0: message 1 has a part of type 'image_url'"):
-        load_data([chat([{"type": "image_url", "image_url": {"url": "x"}}], "b")])
+    with pytest.raises(ToolkitError, match=r"row 0: message 1 has a part of type 'video_url'"):
+        load_data([chat([{"type": "video_url", "video_url": {"url": "x"}}], "b")])
 
 
 def test_a_dropped_input_and_a_structured_answer_are_named():

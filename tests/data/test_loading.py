@@ -9,7 +9,7 @@ from nbtoolkit.data.loading import load_for_any
 from tests.data.forms import write
 
 PAIR = {"prompt": "Why?", "answer": "Because."}
-WITH_IMAGE = PAIR | {"images": ["a.png"]}
+WITH_VIDEO = PAIR | {"videos": ["a.mp4"]}
 CHATML = "<|im_start|>user\nWhy?<|im_end|><|im_start|>assistant\nBecause.<|im_end|>"
 
 
@@ -33,8 +33,8 @@ def error_of(source, **options):
     ("records", "options", "words"),
     [
         ([PAIR, 7], {}, "Correct it, or <on_error> to leave out"),
-        ([WITH_IMAGE], {}, "without, <ignore>. To leave out such records, <on_error>."),
-        ([WITH_IMAGE], {"on_error": "skip"}, "without, <ignore>."),
+        ([WITH_VIDEO], {}, "without, <ignore>. To leave out such records, <on_error>."),
+        ([WITH_VIDEO], {"on_error": "skip"}, "without, <ignore>."),
         ([PAIR], {"prompt": "ask"}, "there is no column 'ask' for <prompt>."),
         ([{"left": "a", "right": "b"}], {}, "as in <prompt> and <response>. <prompt> trains on"),
         ([{"poem": "a"}], {}, "To train on plain text, give <prompt> and <response>."),

@@ -258,7 +258,7 @@ PICTURE = {"content_type": "multimodal_text", "parts": [{"content_type": "image_
     ],
 )
 def test_an_image_is_an_error_until_it_is_ignored(record, options):
-    with pytest.raises(ToolkitError, match="only text can be trained on"):
+    with pytest.raises(ToolkitError, match="If the rows make sense without"):
         load_data([record], **options)
     assert messages_of(record, ignore="images", **options) == [Q, A]
 

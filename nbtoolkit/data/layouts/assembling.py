@@ -11,18 +11,21 @@ from typing import NamedTuple
 from nbtoolkit.common.messages import if_typed, setting
 from nbtoolkit.data import columns as names
 from nbtoolkit.data.columns import Template, UnusedFields, media_type, normalize_name, quoted
+from nbtoolkit.data.images import ImageFile, place_images
 from nbtoolkit.data.layouts import cells
 from nbtoolkit.data.layouts.fields import Layout, LayoutOptions, no_prompt_cause
+from nbtoolkit.data.layouts.image_columns import says_where_from
 from nbtoolkit.data.layouts.joining import join_prompt_and_answer, shared_length
 from nbtoolkit.data.messages import (
     ChatMessage,
     add_reasoning,
     holds_conversation,
+    image_sources,
     is_answer,
     is_conversation,
     is_message,
     parse_boolean,
-    parse_conversation,
+    parse_turns,
     role_of,
     say,
     with_calls_joined,
@@ -105,7 +108,8 @@ class RowBuilder:
         return template.fill(self._record)
 
     def _parse_messages(self, cell: object) -> list[ChatMessage]:
-        return parse_conversation(without_nulls(cell) if self._reading.has_filled_in_nulls else cell, self._unused)
+        turns = without_nulls(cell) if self._reading.has_filled_in_nulls else cell
+        return parse_turns(turns, self._unused, self._reading.folder)
 
     # The messages or the text, for each form of layout
 
@@ -233,6 +237,7 @@ class RowBuilder:
         if "unmask" in self._record and "unmask" not in self._options.ignore:
             self._apply_unmask(messages)
         self._add_system(messages)
+        self._add_images(messages)
 
         row: dict[str, CellValue] = {"messages": with_calls_joined(messages)}
         if tools := self._read_tools():
@@ -310,6 +315,21 @@ class RowBuilder:
             messages.insert(0, say("system", system))
         if messages and messages[0]["content"] == system:  # Otherwise its columns are reported as unused.
             self._use_template(template)
+
+    def _add_images(self, messages: list[ChatMessage]) -> None:
+        """Put the images of the record's columns into the messages. In rows without any, "<image>" is only text."""
+        columns = list(self._layout.images)
+        if not (self._options.image or self._unused.ignores_images):
+            # A file's first records may not have shown all its columns.
+            others = [name for name in self._record if name not in self._used_columns and name not in columns]
+            columns += [
+                name for name in others if media_type(name) == "image" and not (columns and says_where_from(name))
+            ]
+        filled = [column for column in columns if image_sources(self._peek(column))]
+        sources = [source for column in filled for source in image_sources(self._use(column))]
+        images = [ImageFile.of(source, self._reading.folder) for source in sources]
+        if images or self._options.images or any("images" in message for message in messages):
+            place_images(messages, images, turn=-1 if self._layout.history else 0)
 
     def _read_tools(self) -> list[CellValue]:
         column = self._layout.tools
@@ -399,7 +419,10 @@ class RowBuilder:
                 self._report_unused(column, row)
 
     def _report_unused(self, column: str, row: Fields) -> None:
-        if media := media_type(column):
+        media = media_type(column)
+        if media == "image" and (self._layout.images or not image_sources(self._peek(column))):
+            self._unused.add("record", column, is_harmless=True)
+        elif media:
             self._unused.drop_media(media, column, f"the record has {column!r}", name_to_ignore=column)
             for message in row.get("messages", ()):
                 message["content"] = _MEDIA_PLACEHOLDER.sub("", message["content"])

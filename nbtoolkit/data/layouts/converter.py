@@ -13,6 +13,7 @@ from nbtoolkit.data.columns import CONVERSATIONS, UnclearColumns, UnusedFields, 
 from nbtoolkit.data.layouts.assembling import BuiltRow, RowBuilder
 from nbtoolkit.data.layouts.cells import lacks_prompt, may_be_structure
 from nbtoolkit.data.layouts.fields import ColumnKind, Layout, LayoutOptions, no_prompt_cause, unclear_columns_error
+from nbtoolkit.data.layouts.image_columns import find_image_columns
 from nbtoolkit.data.layouts.nesting import Flattener, with_object_opened
 from nbtoolkit.data.messages import holds_conversation, is_conversation, say
 from nbtoolkit.data.records import BadRecord, Fields, Reading, check_nesting, is_filled, shortened
@@ -38,8 +39,11 @@ class Converter:
         self._layout_by_keys: dict[tuple[str, ...], Layout] = {}
         self._flattener = Flattener(options, reading.note)
         records = self._flat_records(first_values)
-        self._options = replace(options, kinds=_column_kinds(records))
         self.columns = _all_columns(records)
+        options = replace(options, kinds=_column_kinds(records))
+        self._options = replace(options, images=find_image_columns(options, self.columns, records, reading.folder))
+        if self._options.images:
+            self._flattener = Flattener(self._options, reading.note)
         try:
             self.usual_layout = self._find_usual_layout(records)
         except UnclearColumns as error:

@@ -21,7 +21,9 @@ from nbtoolkit.data.columns import (
     guess_column,
     is_metadata,
     listed,
+    media_type,
     normalize_name,
+    parse_image_prompt,
     parse_template,
     quoted,
 )
@@ -30,6 +32,9 @@ from nbtoolkit.data.messages import NAME_OTHER_COLUMNS
 # The keys of a record of ChatGPT, OpenAssistant and Label Studio. It gets its layout once nesting.py has flattened it.
 _EXPORT_KEYS = ({"mapping", "current_node"}, {"message_tree_id", "prompt"}, {"id", "data", "annotations"})
 _LABEL_COLUMNS = ("label", "labels", "kto_tag")
+# Beside an image without a prompt, these are answers too.
+_ABOUT_AN_IMAGE = ({"caption", "captions", "ground_truth", "transcription", "text"}, {"description", "labels"})
+_IMAGE_ALONE = Template(("",))
 
 # These three only shape the advice in an error. They are too loose to choose a column by.
 _NEVER_TRAINED = re.compile(
@@ -75,17 +80,21 @@ class Layout:
     reasoning: str | None = None
     label: str | None = None
     """The column that may say whether the answer is a good one, as in KTO's data."""
+    images: tuple[str, ...] = ()
+    """The columns of the images. With those, `prompt` may be words without a column, or empty."""
 
     def __str__(self) -> str:
+        images = f"images from {listed(self.images)}, " if self.images else ""
         if self.conversation:
             chosen = f", chosen answers from {str(self.response)!r}" if self.response else ""
-            return f"conversations from {self.conversation!r}{chosen}"
+            return f"{images}conversations from {self.conversation!r}{chosen}"
         if not self.prompt:
             return f"text from {str(self.response)!r}"
         prompt = " and ".join(map(repr, [str(self.prompt), *self.context]))
         answers = f"answers from {str(self.response)!r}" if self.response else "no answers"
         system = f", system prompts from {str(self.system)!r}" if self.system and not self.replaces_system else ""
-        return f"prompts from {prompt}, {answers}{system}"
+        prompts = f"prompts from {prompt}, " if self.prompt.columns else f"the prompt {prompt}, "
+        return f"{images}{prompts if str(self.prompt) else ''}{answers}{system}"
 
     @functools.cached_property
     def has_prompt_in_sides(self) -> bool:
@@ -118,6 +127,10 @@ class LayoutOptions:
     ignore: frozenset[str] = frozenset()
     """As `normalize_name` gives them."""
     parse_chat: bool = False
+    image: tuple[str, ...] = ()
+    """The columns of images that the user has named."""
+    images: tuple[str, ...] = ()
+    """Those that a file turns out to have, which `find_image_columns` tells from its first records."""
     kinds: Mapping[str, ColumnKind] = field(default_factory=dict)
     """What columns were seen to hold in a file's first records, where that is not ordinary text."""
     source_in_code: str = field(default="...", compare=False)
@@ -142,7 +155,10 @@ class LayoutOptions:
         """Whether these are the field names of a record that can be trained on."""
         # CELLS and PROMPTING are keys that `Data.save` adds beside a row, and say nothing about its layout.
         named = [column for column in columns if column.strip() and column not in (names.CELLS, names.PROMPTING)]
-        return any(keys.issubset(named) for keys in _EXPORT_KEYS) or self.try_layout(named) is not None
+        if any(keys.issubset(named) for keys in _EXPORT_KEYS) or self.try_layout(named):
+            return True
+        images = self.image or tuple(name for name in named if media_type(name) == "image" or name == "file_name")
+        return bool(images) and replace(self, images=images).try_layout(named) is not None
 
 
 class _LayoutSearch:
@@ -151,9 +167,14 @@ class _LayoutSearch:
     def __init__(self, options: LayoutOptions, all_columns: Sequence[str]) -> None:
         self._options = options
         # An ignored column is never guessed, but the user's own templates may name it.
-        self._columns = [column for column in all_columns if normalize_name(column) not in options.ignore]
+        self._images = tuple(filter(None, (find_column(name, all_columns) for name in options.images)))
+        self._columns = [
+            column
+            for column in all_columns
+            if normalize_name(column) not in options.ignore and column not in self._images
+        ]
         self._system = self._find_system(all_columns)
-        self._prompt = parse_template("prompt", options.prompt, all_columns) if options.prompt else None
+        self._prompt = self._find_prompt(all_columns)
         self._response = parse_template("response", options.response, all_columns) if options.response else None
         self._tools = self._first_column_named(names.TOOLS)
         self._chosen = column_matching(names.CHOSEN, self._columns)
@@ -169,14 +190,15 @@ class _LayoutSearch:
         """The layout, or None if the columns are unclear."""
         if self._options.response == "":
             return self._prompts_alone()
-        if self._options.prompt == "" and self._response:
+        if self._options.prompt == "" and self._response and not self._prompt:
             return self._with_answer_columns(Layout(response=self._response))
         if not self._prompt and not self._response:
             conversation = self._first_column_named(names.CONVERSATIONS)
             if conversation and self._options.kinds.get(conversation) != "plain":
                 chosen = _template_of(self._chosen)
                 return self._with_answer_columns(Layout(conversation=conversation, response=chosen))
-            if text := names.guess_text_column([column for column in self._columns if column != names.EXTRAS]):
+            text = names.guess_text_column([column for column in self._columns if column != names.EXTRAS])
+            if text and not self._images:
                 return Layout(response=Template.of_column(text))
         return self._prompts_and_answers(needs_answer=needs_answer)
 
@@ -190,7 +212,7 @@ class _LayoutSearch:
             return self._with_system_and_tools(Layout(prompt=self._prompt, history=self._history))
         column = guess_column(names.PROMPTS, self._columns)
         if not column:
-            return None
+            return self._with_system_and_tools(Layout(prompt=_IMAGE_ALONE)) if self._images else None
         context = _context_columns(column, self._columns)
         return self._with_system_and_tools(Layout(prompt=_template_of(column), context=context, history=self._history))
 
@@ -202,6 +224,9 @@ class _LayoutSearch:
         # If the user has named one of the two and a single column is left, that is the other, whatever its name.
         last_column = free[0] if len(free) == 1 and bool(prompt) != bool(response) else None
         context: tuple[str, ...] = ()
+        if self._images:
+            prompt, response = self._beside_images(free)
+            free = [column for column in free if column != str(response)]
         if not prompt:
             column = guess_column(names.PROMPTS, free) or last_column
             prompt = _template_of(column)
@@ -223,6 +248,19 @@ class _LayoutSearch:
         self._response = response
         return None
 
+    def _beside_images(self, free: list[str]) -> tuple[Template | None, Template | None]:
+        """The prompt and the answer as far as images change the guess: a caption is an answer, and needs no prompt."""
+        response = self._response
+        if not response:
+            others = [column for column in free if not is_metadata(column)]
+            unasked = [column for column in others if not guess_column(names.PROMPTS[:2], [column])]
+            only_other = unasked[0] if len(unasked) == 1 else None
+            response = _template_of(self._guess_answer(free) or guess_column(_ABOUT_AN_IMAGE, free) or only_other)
+        rest = [column for column in free if column != str(response)]
+        if any(guess_column(names.PROMPTS, [column]) or _LIKE_A_PROMPT.search(column.lower()) for column in rest):
+            return self._prompt, response
+        return self._prompt or _IMAGE_ALONE, response
+
     def _guess_answer(self, columns: list[str]) -> str | None:
         """The answer's column. In a preference pair that is the chosen side, unless a column is named as the answer."""
         has_answer_column = any(normalize_name(column) in names.SUREST_ANSWERS for column in columns)
@@ -242,7 +280,9 @@ class _LayoutSearch:
 
     def _with_system_and_tools(self, layout: Layout) -> Layout:
         replaces_system = self._options.system is not None
-        return replace(layout, system=self._system, replaces_system=replaces_system, tools=self._tools)
+        return replace(
+            layout, system=self._system, replaces_system=replaces_system, tools=self._tools, images=self._images
+        )
 
     def _with_answer_columns(self, layout: Layout) -> Layout:
         """Add the system prompt, the tools, and what goes with an answer: a rejected one, reasoning and a label."""
@@ -258,6 +298,15 @@ class _LayoutSearch:
             reasoning=None if self._options.response else column_matching(names.REASONING, free),
             label=next((column for column in free if normalize_name(column) in _LABEL_COLUMNS), None),
         )
+
+    def _find_prompt(self, all_columns: Sequence[str]) -> Template | None:
+        """The user's prompt. Images follow the order in which it names their columns."""
+        text = self._options.prompt
+        if text is None or not self._options.images:
+            return parse_template("prompt", text, all_columns) if text else None
+        fields = [find_column(name, self._images) for name in names.TEMPLATE_FIELD.findall(text)]
+        self._images = (*filter(None, fields), *(column for column in self._images if column not in fields))
+        return parse_image_prompt(text, all_columns, self._images)
 
     def _find_system(self, all_columns: Sequence[str]) -> Template | None:
         if self._options.system is not None:

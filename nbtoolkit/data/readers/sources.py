@@ -247,6 +247,7 @@ def _has_tables(files: list[Path]) -> bool:
 
 def _read_file(path: Path, reading: Reading) -> Iterator[Record]:
     reading.has_filled_in_nulls = False
+    reading.folder = str(path.parent)
     try:
         if not path.is_file():
             raise ToolkitError(f"{path} is not a regular file. Save the data to a file first.")
