@@ -118,10 +118,15 @@ class ImageFile(NamedTuple):
                 f"The image {self.path} has changed or gone since its row was read. Read the data again."
             )
 
-    def open(self) -> Image.Image:
-        """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    def open(self, *, draft: int | None = None) -> Image.Image:
+        """The picture as a viewer shows it: upright, in RGB, and on white where it is transparent.
+
+        With `draft`, a JPEG is decoded faster, at any size whose sides have at least so many pixels.
+        """
         self.require_unchanged()
         with Image.open(self.path, formats=_FORMATS) as stored:
+            if draft:
+                stored.draft(None, (draft, draft))
             return _in_rgb(ImageOps.exif_transpose(stored))
 
 

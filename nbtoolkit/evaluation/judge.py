@@ -165,6 +165,8 @@ def _case(question: Question, answer: str) -> _Case:
     prompt = question.prompt
     if len(prompt) > _LONGEST_QUESTION:
         prompt = f"{prompt[: _LONGEST_QUESTION // 2]} […] {prompt[-_LONGEST_QUESTION // 2 :]}"
+    if question.images:  # The expected answer says what they show, so that any model can be the judge.
+        prompt += " (The images are not shown to you.)"
     return _Case(prompt, question.expected.text, answer)
 
 

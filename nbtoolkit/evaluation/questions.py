@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from nbtoolkit.data import ChatFormat, Data
 from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.chat.template import Refused, Tools
+from nbtoolkit.data.images import ImageFile, images_in
 from nbtoolkit.data.messages import ChatMessage, has_content, is_answer, prompt_end
+from nbtoolkit.data.thumbnails import in_words
 from nbtoolkit.evaluation.tasks import Reply
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.model.generation import Conversation, ModelResponder
@@ -33,6 +35,8 @@ class Question:
     tools: Tools
     trailing: int
     """How many messages at the row's end are not part of the prompt."""
+    images: tuple[ImageFile, ...] = ()
+    """Those of all messages before the answer."""
 
     def conversation_in(self, data: Data) -> Conversation:
         """What a model is asked, where `data` has the rows with that model's system prompt and prompt template."""
@@ -102,7 +106,8 @@ def _question(row: int, messages: list[ChatMessage], tools: Tools) -> Question |
         return None
     answer = messages[end] if answer_turns else None
     expected = Reply.of(answer) if answer else None
-    return Question(row, messages[end - 1]["content"], answer, expected, tools, trailing=len(messages) - end)
+    images = tuple(images_in(messages[:end]))
+    return Question(row, in_words(messages[end - 1]), answer, expected, tools, len(messages) - end, images)
 
 
 def _with_call_syntax(chat: ChatFormat, answer: ChatMessage, tools: Tools) -> str:

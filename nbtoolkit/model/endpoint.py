@@ -22,8 +22,10 @@ from nbtoolkit.common.files import JsonObject
 from nbtoolkit.common.messages import if_offered, setting
 from nbtoolkit.data.chat.answers import Answer, apart
 from nbtoolkit.data.chat.template import with_parsed_arguments, wrapped
+from nbtoolkit.data.images import IMAGE_MARK, images_in
 from nbtoolkit.data.messages import THINK, THINK_END, ChatMessage
 from nbtoolkit.data.records import as_text, shortened, to_json
+from nbtoolkit.data.thumbnails import data_url
 from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.installing import features
 from nbtoolkit.model.generation import Conversation
@@ -42,6 +44,9 @@ _SHORTEST_SECRET = 12
 _POLL_SECONDS = 0.05
 # Some services take a schema as a hint. A teacher's reply is still of use if it breaks only these of its rules.
 _MINOR_RULES = ("minItems", "maxItems", "additionalProperties")
+# Services limit the size of a request, and scale larger pictures down anyway. Small ones are sent as PNG.
+_LONGEST_SIDE = 2048
+_LONGEST_LOSSLESS_SIDE = 1024
 _CODE_FENCE = re.compile(r"\A```(?:json)?\s*|\s*```\Z")
 _LONG_RUN_AS_IN_A_KEY = re.compile(r"[^\W_]{20}")
 
@@ -385,7 +390,19 @@ def _fits(content: str, schema: JsonObject, waived_rules: Sequence[str]) -> bool
 def _as_sent(message: ChatMessage) -> JsonObject:
     """A message with the API's fields alone. The arguments of its calls are JSON text there."""
     sent: JsonObject = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
+    if message.get("images"):
+        sent["content"] = _parts_of(message)
     for call in message.get("tool_calls", ()):
         function = call["function"] | {"arguments": as_text(call["function"]["arguments"])}
         sent.setdefault("tool_calls", []).append(call | {"function": function})
     return sent
+
+
+def _parts_of(message: ChatMessage) -> list[JsonObject]:
+    """A message's texts and images in their order, as the API's content parts."""
+    first, *later = message["content"].split(IMAGE_MARK)
+    parts: list[JsonObject] = [{"type": "text", "text": first}]
+    for image, words in zip(images_in([message]), later, strict=True):
+        url = data_url(image, _LONGEST_SIDE, is_lossless=max(image.size) <= _LONGEST_LOSSLESS_SIDE)
+        parts += [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": words}]
+    return [part for part in parts if part.get("text") != ""]

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import json
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from nbtoolkit.adapters.peft_adapter import shown_name
 from nbtoolkit.common.errors import ToolkitError, count, refused
 from nbtoolkit.common.files import PathLike, user_path, writing
 from nbtoolkit.data.chat.answers import Answer
+from nbtoolkit.data.images import images_in
 from nbtoolkit.data.messages import say
 from nbtoolkit.data.records import to_json
 from nbtoolkit.events import Event, Listener, Note, Progress
@@ -27,6 +28,7 @@ from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Conversation, ModelR
 from nbtoolkit.model.handle import Model
 from nbtoolkit.model.labels import Label, listed_labels
 from nbtoolkit.model.schemas import checked_schema, schema_as_dict
+from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.modules import trained_weights
 from nbtoolkit.step.decoding import Sampler
 
@@ -120,14 +122,15 @@ class Teacher:
         asked = []
         for conversation in conversations:
             *earlier, last = conversation.messages
-            asked.append(Conversation([*earlier, say("user", instruction + last["content"])]))
+            images = {"images": last["images"]} if "images" in last else {}
+            asked.append(Conversation([*earlier, say("user", instruction + last["content"]) | images]))
         manner = Manner(object_schema(label={"type": "string", "enum": list(labels)}))
         limit = 128 + max(len(json.dumps(label)) for label in labels)
         answers = self.ask(asked, [limit] * len(asked), progress, manner, task=task)
         return list(map(_label_in, answers))
 
     def _kept_or_asked(self, queries: list[Query], progress: Listener, task: str, then: Cost | None) -> list[Answer]:
-        keys = list(map(_digest, queries))
+        keys = list(map(_key_of, queries))
         known = self._kept.answers
         place_of = {key: place for place, key in enumerate(dict.fromkeys(keys))}
         missing = {key: query for key, query in zip(keys, queries, strict=True) if key not in known}
@@ -199,10 +202,29 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def _key_of(query: Query) -> str:
+    """The digest under which a query's answer is kept. An image counts by its content, wherever its file lies."""
+    messages = [
+        message | {"images": [image.digest for image in images_in([message])]} if "images" in message else message
+        for message in query.conversation.messages
+    ]
+    return _digest(query._replace(conversation=query.conversation._replace(messages=messages)))
+
+
+def require_sight(model: Model, conversations: Iterable[Conversation]) -> None:
+    """Refuse conversations with images for a model that reads only text. A Responder would just leave them empty."""
+    if not hub.is_multimodal(model.module.config) and any(images_in(asked.messages) for asked in conversations):
+        raise ToolkitError(
+            f"{shown_name(model.plan.model)} cannot see, and these rows have images. "
+            "Use a model that takes images, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
+
+
 def _ask_model(
     model: Model, uses_adapter: bool, is_reserved: bool, queries: Sequence[Query], progress: Listener, keep: Keep
 ) -> list[Answer]:
     """What `Endpoint.ask` does, with a loaded Model. Queries of one manner share their batches."""
+    require_sight(model, (query.conversation for query in queries))
     responder = ModelResponder(model, model.trained.kinds, uses_adapter)
     answers: dict[int, Answer] = {}
     by_manner: dict[str, list[int]] = {}

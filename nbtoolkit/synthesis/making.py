@@ -16,6 +16,7 @@ from nbtoolkit.common.messages import setting
 from nbtoolkit.data import Data, load_data
 from nbtoolkit.data.chat.row_kinds import RowDict, is_short
 from nbtoolkit.data.columns import EXTRAS
+from nbtoolkit.data.images import images_in
 from nbtoolkit.data.messages import ChatMessage, has_content, prompt_end, say
 from nbtoolkit.data.places import Places
 from nbtoolkit.data.provenance import Provenance
@@ -32,7 +33,7 @@ from nbtoolkit.synthesis.sources import documents_in, rows_in
 from nbtoolkit.synthesis.writing import Pair, Writer
 
 KINDS = ("auto", "documents", "prompts", "examples")
-_READING_OPTIONS = {"prompt", "response", "system", "on_error", "encoding", "ignore", "parse_chat"}
+_READING_OPTIONS = {"prompt", "response", "system", "on_error", "encoding", "ignore", "parse_chat", "image"}
 _USUAL_EXAMPLES = 100
 _GROUP_NAME_DIGITS = 12
 
@@ -185,6 +186,8 @@ class Order:
     def _question_in(self, row: RowDict) -> str:
         """A row's prompt as one text, without the system prompt that all rows have."""
         texts = [message["content"] for message in _prompt_of(row)]
+        if images := images_in(_prompt_of(row)):  # One word, so that equal texts about other images are not alike.
+            return str(abs(digest(*texts, *(image.digest for image in images))))
         return "\n".join(text for text in texts if text != self._system)
 
     # Examples and documents
@@ -192,6 +195,8 @@ class Order:
     def _like_the_examples(self, writer: Writer) -> _Made:
         """New rows alone. Examples that each have a context, as InstructLab's knowledge has, keep to those contexts."""
         given = self._given
+        if any(images_in(row["messages"]) for row in given):
+            raise ToolkitError("A teacher cannot make new images. Give the images without answers, to have those made.")
         if given.multi_turn or given.kinds.calls or not self._all_have_answers:
             raise ToolkitError("Each example must be one prompt with its answer, without tool calls. Give only such.")
         seeds = [Pair(row["messages"][-2]["content"], row["messages"][-1]["content"]) for row in given]
