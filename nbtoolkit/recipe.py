@@ -42,7 +42,7 @@ FORMAT = 1
 TRACKERS = ("tensorboard", "mlflow", "wandb")
 METHODS = ("sft", "dpo", "grpo")
 """Each is a file in methods/."""
-LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_variant", "lora_targets", "new_tokens")
+LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_variant", "lora_targets", "new_tokens", "train_vision")
 
 # What peft, trl and transformers call a setting, and what to write here.
 _OTHER_LIBRARIES_NAMES = {
@@ -167,6 +167,9 @@ _seed = number("a whole number from 0 to 4294967295", lambda value: 0 <= value <
 _auto_flag = or_blank("auto", partial(flag, accepted="True, False or 'auto'"))
 _auto_count = or_blank("auto", partial(count, otherwise=", or 'auto'"))
 _auto_length = or_blank("auto", partial(count, least=2, otherwise=", or 'auto'"))
+_auto_side = or_blank(
+    "auto", number("a whole number of pixels from 16 to 4096, or 'auto'", lambda value: 16 <= value <= 4096, whole=True)
+)
 _optional_count = or_blank(None, partial(count, otherwise=", or None"))
 
 
@@ -217,6 +220,7 @@ class Recipe:
     max_length: int | Auto = _field(
         "auto", _auto_length, "where rows are cut; auto covers the data", label="Max length"
     )
+    image_size: int | Auto = _field("auto", _auto_side, "the longest side of an image in pixels; auto follows the data")
     memory_limit: str | int | None = _field(None, _size, "such as 6GiB, for each device; a bare number counts bytes")
     batch_size: int = _field(8, count, "rows in a step, over all devices", label="Batch size", fingerprint="always")
     epochs: float | Auto = _field(1, _auto_positive, "passes over the data; auto goes by its size", label="Epochs")
@@ -245,6 +249,7 @@ class Recipe:
         "or layer names. In a mixture of experts, all-linear is attention alone; the name experts adds those",
     )
     lora_variant: str = _later_field("lora", one_of("lora", "rslora", "dora"), "lora, rslora or dora")
+    train_vision: bool = _later_field(False, flag, "for rows with images: the vision tower gets adapters too")
     new_tokens: tuple[str, ...] = _later_field(
         (), _texts("a list of tokens such as ['<tool>']"), "tokens to add; only their embeddings are trained"
     )
@@ -301,8 +306,9 @@ class Recipe:
         """Write the recipe as TOML."""
         # Defaults are written too, so that a saved recipe means the same after a default changes.
         fields = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
-        if self.sharding == "auto":  # Left out, so that releases without this field still read the file.
-            del fields["sharding"]
+        for name in ("sharding", "image_size", "train_vision"):
+            if fields[name] == FIELDS[name].default:  # Left out, so that releases without it still read the file.
+                del fields[name]
         return write_text(path, tomli_w.dumps({"format": FORMAT, **fields}))
 
     @classmethod
@@ -341,7 +347,8 @@ LABELS = {name: field.metadata["label"] for name, field in FIELDS.items() if fie
 RESULT_FIELDS = tuple(
     name
     for name, field in FIELDS.items()
-    if field.metadata["fingerprint"] or name in ("max_length", "epochs", "max_steps", "lora_targets", "early_stopping")
+    if field.metadata["fingerprint"]
+    or name in ("max_length", "image_size", "epochs", "max_steps", "lora_targets", "early_stopping")
 )
 # What a model card and a report say of a run.
 SHOWN = ("quantization", "dtype", *(name for name in LABELS if name != "epochs"), "seed")

@@ -1,10 +1,11 @@
+import functools
 import gc
 import os
 
 import pytest
 from hypothesis import settings
 
-from tests import grids, simulated_cuda, tiny
+from tests import grids, pictures, simulated_cuda, tiny
 
 # Tiny models gain nothing from threads, and parallel test workers would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -54,3 +55,9 @@ def tiny_model(tmp_path_factory):
         return built[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """`seeing_model(family)` gives the folder of a tiny random multimodal model with its processor, built once."""
+    return functools.cache(lambda family="idefics3": pictures.build_model(tmp_path_factory.mktemp(family), family))

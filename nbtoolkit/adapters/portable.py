@@ -65,8 +65,9 @@ def renamed(name: str, paths: list[str]) -> str:
     if not paths:
         return name
     if name.endswith(TOKEN_ROWS):  # The embeddings lie beside the layers, one level up.
-        paths = [f"{PEFT_PREFIX}{path.rsplit('.', 2)[0]}." for path in paths]
-    return name.replace(paths[0], paths[1], 1)
+        paths = [f"{path.rsplit('.', 2)[0]}." for path in paths]
+    # Only at the start: Llama 4's vision tower has "model.layers." inside its names.
+    return re.sub(f"^({re.escape(PEFT_PREFIX)})?{re.escape(paths[0])}", rf"\1{paths[1]}", name)
 
 
 def adapted_layers(keys: Iterable[str]) -> set[str]:

@@ -9,7 +9,6 @@ It is stored in a run's run.json, and in the nbtoolkit.json of an exported adapt
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -99,7 +98,7 @@ class TrainedAdapter:
             "system": self.system,
             "some_rows_lacked_system": self.some_rows_lacked_system,
             "prompt_template": self.prompt_template.to_json() if self.prompt_template else None,
-            "row_kinds": dataclasses.asdict(self.kinds),
+            "row_kinds": self.kinds.to_record(),
             "multi_turn": self.multi_turn,
             "longest_row": self.longest_row,
             "teachers": list(self.teachers),
@@ -127,6 +126,7 @@ class TrainedAdapter:
             calls=self.kinds.calls,
             has_bare_tools=self.kinds.has_bare_tools,
             wraps_tools=self.kinds.wraps_tools,
+            image_size=self.kinds.image_size,
         )
         return TrainedAdapter(
             base=self.base,

@@ -6,10 +6,11 @@ and `auditing/` looks for faults in the rows.
 """
 
 from nbtoolkit.data.chat.chat_format import ChatFormat
+from nbtoolkit.data.chat.image_tokens import RowInputs
 from nbtoolkit.data.chat.pairs import Pairs
 from nbtoolkit.data.chat.prompts import Prompts
 from nbtoolkit.data.chat.row_kinds import RowKinds
-from nbtoolkit.data.chat.tokenized import Row, RowInputs, Tokenized, tokenize
+from nbtoolkit.data.chat.tokenized import Row, Tokenized, tokenize
 from nbtoolkit.data.chat.tokenizer import has_fallback_template, load_tokenizer
 from nbtoolkit.data.loading import load_data
 from nbtoolkit.data.rows import Data, count_overlap

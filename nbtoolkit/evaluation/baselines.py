@@ -137,7 +137,7 @@ def _prompted(
     for question, limit in zip(sample, answer_limits(base.chat, sample, labels, 0), strict=True):
         for size in range(len(shown), -1, -1):  # A short context has room for fewer examples.
             conversation = _instructed(question.conversation_in(data), instruction, shown[:size])
-            if base.encode(conversation, room=limit):
+            if base.encode(conversation, room=limit).tokens:
                 rows.append(question.row)
                 conversations.append(conversation)
                 limits.append(limit)
@@ -158,7 +158,7 @@ def _with_passages(
         *earlier, last = question.conversation_in(data).messages
         prompt = f"{passages[question.row]}\n\nAnswer briefly from the text above.\n\n{last['content']}"
         conversation = Conversation([*earlier, last | {"content": prompt}], question.tools)
-        if base.encode(conversation, room=question.answer_length(base.chat)):
+        if base.encode(conversation, room=question.answer_length(base.chat)).tokens:
             requests[question.row] = conversation, limit
     if too_long := len(asked) - len(requests):
         problem = f"In {too_long:,} of {len(asked):,} rows the passage is too long for the base model"

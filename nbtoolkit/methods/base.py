@@ -162,6 +162,15 @@ class Method(abc.ABC, Generic[ExamplesT]):
     def check_rows(self, data: Data) -> None:
         """Refuse rows that are of the wrong kind, as far as that shows without a tokenizer."""
 
+    def check_images(self, data: Data) -> None:
+        """Refuse rows with images, unless the loss is that of SFT."""
+        if data.images and not self.has_token_loss:
+            raise ToolkitError(
+                f"{self.name.upper()} cannot train on images, and {data.origin.name} has some. "
+                + setting("method='sft'", verb="Set")
+                + ", or use rows without images."
+            )
+
     def check_loss(
         self, recipe: Recipe, examples: ExamplesT, eval_examples: ExamplesT | None, rewards: Rewards
     ) -> None:

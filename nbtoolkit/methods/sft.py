@@ -9,6 +9,8 @@ from torch import Tensor
 from nbtoolkit.data import Data, RowKinds, Tokenized, tokenize
 from nbtoolkit.events import Listener
 from nbtoolkit.methods.base import Batch, Method, Metrics, Objective, TrainingInputs, UsualLength
+from nbtoolkit.pretrained import hub
+from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.batches import MicroBatch
 from nbtoolkit.step.parallel import mean_loss
@@ -36,7 +38,18 @@ class Sft(Method[Tokenized]):
         kinds: RowKinds,
         progress: Listener,
     ) -> Tokenized:
-        return tokenize(data, tokenizer, max_length=recipe.max_length, context=context, progress=progress, kinds=kinds)
+        processors = (
+            Processors(hub.locate(recipe.model), recipe.revision, recipe.trust_remote_code) if data.images else None
+        )
+        return tokenize(
+            data,
+            tokenizer,
+            max_length=recipe.max_length,
+            context=context,
+            progress=progress,
+            kinds=kinds,
+            processors=processors,
+        )
 
     def usual_length(self, examples: Tokenized) -> UsualLength:
         tokens = float(examples.trained_counts.mean())

@@ -6,23 +6,26 @@ under autocast.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nbtoolkit import hardware
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.units import parse_bytes
+from nbtoolkit.data import Row, RowInputs
 from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.model.handle import Model
 from nbtoolkit.planning.memory import MOST_GENERATED_ROWS, generated_row_bytes
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.modules import autocast, causal_model, swapped
-from nbtoolkit.step.decoding import Sampler, decode
+from nbtoolkit.step.decoding import Sampler, decode, padded_on_the_left, prompt_row
 from nbtoolkit.step.layers import switches_frequencies_after
 from nbtoolkit.step.options import rope_limit
 from nbtoolkit.step.stepper import Stepper
@@ -49,10 +52,12 @@ def answer_tokens(
     watch: Callable[[list[int]], None] = lambda answer: None,
     with_end: bool = False,
     guide: Guide | None = None,
+    inputs: Sequence[RowInputs | None] = (),
 ) -> list[list[int]]:
     """Generate the tokens of each answer, at most its limit, in batches of similar length that fit in memory.
 
     An answer keeps its end token only if `with_end`. `watch` sees an answer each time that it grows.
+    `inputs` has the images of each prompt.
     """
     config = causal_model(stepper.module).config
     limits = _limits_within_context(prompts, limits, hub.context_length(config))
@@ -67,7 +72,8 @@ def answer_tokens(
     def run(batch: list[int], finished: int) -> None:
         answers.begin_batch(batch, finished=finished)
         is_fast = bool(stepper.options.attention) and rope_switches[batch[0]] is None
-        _generate_batch(stepper, [prompts[index] for index in batch], answers, is_fast=is_fast)
+        rows = [prompt_row(prompts[index], inputs[index] if inputs else None) for index in batch]
+        _generate_batch(stepper, rows, answers, is_fast=is_fast)
 
     lengths = [len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)]
     in_batches(model, stepper, prompts, lengths, rope_switches, run, progress)
@@ -169,7 +175,7 @@ class _GrowingAnswers:
         return goes_on
 
 
-def _generate_batch(stepper: Stepper, prompts: list[list[int]], answers: _GrowingAnswers, *, is_fast: bool) -> None:
+def _generate_batch(stepper: Stepper, prompts: list[Row], answers: _GrowingAnswers, *, is_fast: bool) -> None:
     if is_fast:
         with stepper.installed(), stepper.fixed_adapters():
             decode(stepper, prompts, answers.pick, answers.take)
@@ -178,20 +184,21 @@ def _generate_batch(stepper: Stepper, prompts: list[list[int]], answers: _Growin
             _generate_with_transformers(stepper, prompts, answers)
 
 
-def _generate_with_transformers(stepper: Stepper, prompts: list[list[int]], answers: _GrowingAnswers) -> None:
+def _generate_with_transformers(stepper: Stepper, prompts: list[Row], answers: _GrowingAnswers) -> None:
     """Run transformers' `generate` under autocast, on prompts that are padded on the left.
 
     `answers` picks each token and ends each row, as it does for `decode`, so that both give the same answers.
     """
     from transformers import GenerationConfig
 
-    width = max(map(len, prompts))
-    input_ids = []
-    attention_mask = []
-    for prompt in prompts:
-        padding = width - len(prompt)
-        input_ids.append([prompt[0]] * padding + list(prompt))
-        attention_mask.append([0] * padding + [1] * len(prompt))
+    padded, is_real = padded_on_the_left(prompts)
+    input_ids = torch.tensor(padded, device=stepper.device)
+    seeing: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    places = np.arange(padded.size).reshape(padded.shape)
+    if with_images := [(row.inputs, places[n, is_real[n]]) for n, row in enumerate(prompts) if row.inputs]:
+        images = stepper.images(with_images, (is_real.cumsum(1) - 1).clip(min=0), is_real)
+        input_ids = images.text_ids(input_ids)
+        seeing = images.in_generate(stepper.backbone)
     is_done = [False] * len(prompts)
 
     def allow_only_picked_tokens(tokens: Tensor, logits: Tensor) -> Tensor:
@@ -206,11 +213,11 @@ def _generate_with_transformers(stepper: Stepper, prompts: list[list[int]], answ
 
     module = causal_model(stepper.module)
     context = hub.context_length(module.config) or 2**31
-    with swapped(module, "generation_config", GenerationConfig()), autocast(stepper.device, stepper.dtype):
+    with swapped(module, "generation_config", GenerationConfig()), autocast(stepper.device, stepper.dtype), seeing:
         module.generate(
-            input_ids=torch.tensor(input_ids, device=stepper.device),
-            attention_mask=torch.tensor(attention_mask, device=stepper.device),
-            max_new_tokens=context - width,
+            input_ids=input_ids,
+            attention_mask=torch.tensor(is_real, dtype=torch.long, device=stepper.device),
+            max_new_tokens=context - padded.shape[1],
             use_cache=True,
             logits_processor=[allow_only_picked_tokens],
             stopping_criteria=[take_last_tokens],

@@ -21,6 +21,7 @@ from nbtoolkit.data import ChatFormat, RowKinds
 from nbtoolkit.data.chat.answers import Answer, AnswerReader
 from nbtoolkit.data.chat.chat_format import Omissions
 from nbtoolkit.data.chat.template import Tools
+from nbtoolkit.data.images import images_in
 from nbtoolkit.data.messages import ChatMessage, parse_conversation
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.model import lora
@@ -236,7 +237,7 @@ class ModelResponder:
 
     def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
         """The likeliest answer to each conversation. One that the model cannot take gets an empty answer."""
-        prompts = [EncodedPrompt(self.encode(conversation), conversation.tools) for conversation in conversations]
+        prompts = [self.encode(conversation) for conversation in conversations]
         return self.write(prompts, limits, progress)
 
     def classify(
@@ -246,18 +247,22 @@ class ModelResponder:
 
         A model that reasons does so first, for at most each conversation's limit in tokens.
         """
-        prompts = [EncodedPrompt(self.encode(conversation), conversation.tools) for conversation in conversations]
+        prompts = [self.encode(conversation) for conversation in conversations]
         return self.choose(prompts, labels, limits, progress)
 
-    def encode(self, conversation: Conversation, *, room: int = 1) -> list[int]:
-        """The prompt's tokens. Empty if the template refuses it, or if the context leaves no `room` for an answer."""
+    def encode(self, conversation: Conversation, *, room: int = 1) -> EncodedPrompt:
+        """The prompt. It has no tokens if the template refuses it, or if the context leaves no `room` for an answer."""
+        unusable = EncodedPrompt([], conversation.tools)
         if not conversation.messages:
-            return []
+            return unusable
+        if images := images_in(conversation.messages):
+            self.model.require_sight(images)  # An empty answer would pass for a wrong one.
         try:
-            tokens = self.chat.encode_prompt(conversation.messages, tools=conversation.tools)
+            tokens, inputs = self.chat.prompt_with_inputs(conversation.messages, conversation.tools)
         except ToolkitError:
-            return []
-        return [] if len(tokens) + room > context_of(self.model) else tokens
+            return unusable
+        fits = len(tokens) + room <= context_of(self.model)
+        return EncodedPrompt(tokens, conversation.tools, inputs=inputs) if fits else unusable
 
     def write(
         self,
@@ -298,6 +303,7 @@ class ModelResponder:
                 watch=on_token,
                 with_end=True,
                 guide=guide,
+                inputs=[prompts[index].inputs for index in usable],
             )
         answers = [Answer() for _ in prompts]
         for place, (index, tokens) in enumerate(zip(usable, generated, strict=True)):
@@ -325,7 +331,8 @@ class ModelResponder:
             starts = {index: start for index, start in starts.items() if len(start) + tokens.tree.depth <= context}
             with self.computing() as stepper:
                 self._make_room_for_a_shared_start(stepper, list(starts.values()))
-                log_probs = label_log_probs(self.model, stepper, list(starts.values()), tokens.tree, progress)
+                inputs = [prompts[index].inputs for index in starts]
+                log_probs = label_log_probs(self.model, stepper, list(starts.values()), tokens.tree, progress, inputs)
             for index, row in zip(starts, log_probs, strict=True):
                 chosen[index] = Label.likeliest(tokens.labels, row)
                 chosen[index].reasoning = written[index].reasoning
@@ -354,7 +361,7 @@ class ModelResponder:
         """The model's chat template, for this responder's kinds of answer."""
         if self.kinds == self.model.trained.kinds:
             return self.model.chat_format
-        return ChatFormat(self.model.tokenizer, self.kinds)
+        return self.model.chat_format_for(self.kinds)
 
     @functools.cached_property
     def _reader(self) -> AnswerReader:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,6 +30,7 @@ from nbtoolkit.common.messages import in_code
 from nbtoolkit.common.units import format_bytes
 from nbtoolkit.data import ChatFormat, Data, Examples, RowKinds, Tokenized, tokenize
 from nbtoolkit.data.chat.row_kinds import REASONING_KINDS
+from nbtoolkit.data.images import ImageFile
 from nbtoolkit.events import Listener
 from nbtoolkit.hardware.torch_settings import int8_outside_autocast
 from nbtoolkit.methods import method_named
@@ -37,10 +38,13 @@ from nbtoolkit.methods.rewards import Rewards
 from nbtoolkit.model.offloading import OffloadedLayers, host_table_bytes
 from nbtoolkit.model.precision import gpu_settings
 from nbtoolkit.model.sharding import ShardedLayers
+from nbtoolkit.model.tower import Tower
 from nbtoolkit.model.verification import sound_options
 from nbtoolkit.planning import Plan
 from nbtoolkit.pretrained import hub
+from nbtoolkit.pretrained.families import IMAGE_FAMILIES
 from nbtoolkit.pretrained.modules import TORCH_DTYPES, trained_weights
+from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.step.cpu import bound_kernel_caches
 from nbtoolkit.step.options import SpeedUps
 from nbtoolkit.step.stepper import Stepper
@@ -87,6 +91,8 @@ class Model:
         """False if the fast step's output head does not give this model's logits."""
         self.shards: ShardedLayers | None = None
         """This process's share of the layers, if the plan shards them."""
+        self.tower: Tower | None = None
+        """The vision tower, if the model can see. Its weights are read at the first image."""
 
         self._load_weights = load_weights
         self._module: PreTrainedModel | PeftModel | None = None
@@ -157,6 +163,9 @@ class Model:
         self.shards = shards
         self._offloaded = OffloadedLayers(module, torch.device(self.plan.device)) if self.plan.offload else None
         self._module = module
+        self.tower = Tower(self.plan, self.config) if self.config.model_type in IMAGE_FAMILIES else None
+        if self.tower and self.plan.blueprint.work.images:
+            self.tower.load()
         self.quantization = quantization
         if quantization == "none":
             self._unquantized_bytes = self.weights_bytes
@@ -166,6 +175,7 @@ class Model:
         self._module = None
         self._offloaded = None
         self.shards = None
+        self.tower = None
         self._why_unloaded = reason
         for device in self.plan.devices:
             hardware.release_cached(device)
@@ -185,7 +195,7 @@ class Model:
             sizes["cpu"] += self._offloaded.host_bytes
         if self.shards:
             sizes[self.plan.device] += self.shards.own_bytes
-        for tensor in _tensors_of(self._module):
+        for tensor in _tensors_of(nn.ModuleList([self._module, *(self.tower.parts.values() if self.tower else ())])):
             device = str(tensor.device) if str(tensor.device) in sizes else self.plan.device
             # A placeholder's storage is smaller than its shape, and a view's is larger.
             sizes[device] += min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
@@ -252,6 +262,7 @@ class Model:
                 checkpointing=plan.gradient_checkpointing,
                 offloaded=plan.offload,
                 speed_ups=speed_ups,
+                image_encoder=self.tower,
             )
 
     # Prompts and tokens
@@ -283,8 +294,28 @@ class Model:
         """What turns conversations into tokens. It is made again when the template or the kinds of row change."""
         key = str(self.tokenizer.chat_template), self.trained.kinds
         if key not in self._chat_formats:
-            self._chat_formats = {key: ChatFormat(self.tokenizer, self.trained.kinds)}
+            self._chat_formats = {key: self.chat_format_for(self.trained.kinds)}
         return self._chat_formats[key]
+
+    def chat_format_for(self, kinds: RowKinds) -> ChatFormat:
+        """The format for other kinds of row than those that the adapter was trained on."""
+        return ChatFormat(self.tokenizer, self._with_image_size(kinds), self.processors)
+
+    @property
+    def processors(self) -> Processors:
+        """The base model's processor, for images."""
+        return Processors(self.plan.blueprint.source, self.plan.revision, self.plan.trust_remote_code)
+
+    def require_sight(self, images: Iterable[ImageFile]) -> None:
+        """Refuse images that this model cannot take, or that have changed since their rows were read."""
+        for image in images:
+            self.processors.at(None)
+            image.require_unchanged()
+
+    def _with_image_size(self, kinds: RowKinds) -> RowKinds:
+        """Images are seen at the size that the recipe names, or else at that of training."""
+        asked = self.plan.recipe.image_size
+        return kinds if asked == "auto" else dataclasses.replace(kinds, image_size=asked)
 
     @property
     def new_token_ids(self) -> list[int]:
@@ -293,7 +324,7 @@ class Model:
 
     def examples(self, data: Data, progress: Listener, kinds: RowKinds, **changes: object) -> Examples:
         """Tokenise data into the Tokenized, Pairs or Prompts of the plan's method. `changes` are Recipe fields."""
-        recipe = self.plan.recipe.replace(**changes)
+        recipe = self.plan.recipe.replace(model=self.plan.blueprint.source, **changes)
         context = hub.context_length(self.module.config)
         return method_named(recipe.method).examples(recipe, data, self.tokenizer, context, kinds, progress)
 
@@ -301,7 +332,15 @@ class Model:
         """Tokenise data as SFT does, whatever the plan's method."""
         context = hub.context_length(self.module.config)
         max_length = self.plan.recipe.max_length
-        return tokenize(data, self.tokenizer, max_length=max_length, context=context, progress=progress, kinds=kinds)
+        return tokenize(
+            data,
+            self.tokenizer,
+            max_length=max_length,
+            context=context,
+            progress=progress,
+            kinds=self._with_image_size(kinds),
+            processors=self.processors,
+        )
 
     # Where the adapter is saved
 

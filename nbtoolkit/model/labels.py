@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtoolkit.common.errors import ToolkitError, refused
 from nbtoolkit.common.messages import if_offered, setting
-from nbtoolkit.data import ChatFormat, Row
+from nbtoolkit.data import ChatFormat, Row, RowInputs
 from nbtoolkit.data.chat.answers import Answer
 from nbtoolkit.data.chat.chat_format import CONTEXT
 from nbtoolkit.data.chat.template import Tools
@@ -22,6 +22,7 @@ from nbtoolkit.model.answer_tokens import in_batches
 from nbtoolkit.model.handle import Model
 from nbtoolkit.pretrained.modules import causal_model
 from nbtoolkit.step.continuations import NoCache, PackedContinuations, StockContinuations
+from nbtoolkit.step.decoding import prompt_row
 from nbtoolkit.step.label_tree import LabelTree, search
 from nbtoolkit.step.options import rope_limit
 from nbtoolkit.step.scoring import token_log_probs
@@ -124,7 +125,12 @@ class LabelTokens:
 
 
 def label_log_probs(
-    model: Model, stepper: Stepper, prompts: Sequence[list[int]], tree: LabelTree, progress: Listener
+    model: Model,
+    stepper: Stepper,
+    prompts: Sequence[list[int]],
+    tree: LabelTree,
+    progress: Listener,
+    inputs: Sequence[RowInputs | None] = (),
 ) -> np.ndarray:
     """The log-probability of each of the tree's labels after each prompt, as (prompts, labels)."""
     log_probs = np.zeros((len(prompts), len(tree.labels)))
@@ -134,7 +140,7 @@ def label_log_probs(
     # A recurrent state is too large to keep for every node, as the packed way keeps keys and values.
     is_packed = bool(stepper.options.attention) and not stepper.is_recurrent
 
-    def searched(members: list[list[int]]) -> np.ndarray:
+    def searched(members: list[Row]) -> np.ndarray:
         kind = PackedContinuations if is_packed else StockContinuations
         most_nodes = max(_NODES_PER_PROMPT * len(members), _FEWEST_NODES)
         with stepper.installed() if is_packed else stepper.with_stock_attention(), stepper.fixed_adapters():
@@ -145,9 +151,11 @@ def label_log_probs(
         return _scored_in_full(stepper, members, tree)
 
     def run(batch: list[int], finished: int) -> None:
-        members = [prompts[index] for index in batch]
+        members = [prompt_row(prompts[index], inputs[index] if inputs else None) for index in batch]
         crosses_limit = sides[batch[0]] == (False, True)
-        log_probs[batch] = _scored_in_full(stepper, members, tree) if crosses_limit else searched(members)
+        # Only the packed way gives images to a cache.
+        needs_whole_rows = crosses_limit or (not is_packed and any(member.inputs for member in members))
+        log_probs[batch] = _scored_in_full(stepper, members, tree) if needs_whole_rows else searched(members)
         if len(prompts) > 1:
             progress(Progress("Classifying", finished + len(batch), len(prompts)))
 
@@ -158,12 +166,13 @@ def label_log_probs(
     return log_probs
 
 
-def _scored_in_full(stepper: Stepper, prompts: list[list[int]], tree: LabelTree) -> np.ndarray:
+def _scored_in_full(stepper: Stepper, prompts: list[Row], tree: LabelTree) -> np.ndarray:
     """What `search` gives, from a training row for each prompt and label."""
     sums = []
     with stepper.installed():
         for prompt in prompts:
-            sequences = [np.array([*prompt, *label]) for label in tree.labels]
-            rows = [Row(ids, np.arange(len(ids)) >= len(prompt)) for ids in sequences]
+            start = prompt.input_ids[:-1]
+            sequences = [np.append(start, label) for label in tree.labels]
+            rows = [Row(ids, np.arange(len(ids)) >= len(start), prompt.inputs) for ids in sequences]
             sums.append([log_probs.sum() for log_probs in token_log_probs(stepper, rows)])
     return np.array(sums)

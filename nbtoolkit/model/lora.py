@@ -59,6 +59,8 @@ def add_adapter(model: Model) -> None:
     remove_adapter(model)
     plan = model.plan
     trainable_tokens = tokens.trainable_token_indices(model.module, model.new_token_ids)
+    if plan.train_vision and model.tower:
+        model.tower.attach_to(model.module)
     config = lora_config(
         plan.settings,
         plan.blueprint.peft_targets,
@@ -70,6 +72,8 @@ def add_adapter(model: Model) -> None:
             model.module = get_peft_model(model.module, config).eval()
     except ValueError as error:
         raise ToolkitError(f"peft cannot adapt {plan.model}: {error} Choose other lora_targets.") from error
+    if plan.train_vision and model.tower:
+        model.tower.checkpoint_layers()
     _mend_forward_of_expert_adapters(model.module)
     for weight in trained_weights(model.module).values():
         weight.data = weight.data.float()
@@ -86,6 +90,8 @@ def remove_adapter(model: Model) -> None:
     if model.has_adapter:
         model.module = model.module.unload()
         vars(model.module).pop("peft_config", None)
+        if model.tower:
+            model.tower.detach_from(model.module)
     model.run_directory = None
     model.adapter_is_unsaved = False
     model.trained = TrainedAdapter()

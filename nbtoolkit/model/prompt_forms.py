@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import message_of
-from nbtoolkit.data import Data, load_data
+from nbtoolkit.data import Data, RowInputs, load_data
 from nbtoolkit.data.chat.template import Tools, wrapped
 from nbtoolkit.data.columns import SYSTEMS, TOOLS, find_column, normalize_name
 from nbtoolkit.data.messages import ChatMessage, is_conversation, is_message, parse_conversation, parse_structure
@@ -35,6 +35,8 @@ class EncodedPrompt(NamedTuple):
     tools: Tools = None
     is_chat: bool = True
     """False for plain text that is to be continued."""
+    inputs: RowInputs | None = None
+    """The images among the tokens."""
 
 
 def list_prompts(model: Model, given: object, progress: Listener) -> tuple[list[object], bool]:
@@ -68,7 +70,8 @@ def encode_prompt(model: Model, prompt: object, tools: Tools, *, continues_text:
         return EncodedPrompt(tokens, is_chat=False)
 
     messages, tools = messages_and_tools(prompt, tools)
-    return EncodedPrompt(model.chat_format.encode_prompt(model.trained.with_system(messages), tools=tools), tools)
+    tokens, inputs = model.chat_format.prompt_with_inputs(model.trained.with_system(messages), tools)
+    return EncodedPrompt(tokens, tools, inputs=inputs)
 
 
 def messages_and_tools(prompt: object, tools: Tools) -> tuple[list[ChatMessage], Tools]:

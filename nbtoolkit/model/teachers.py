@@ -237,7 +237,7 @@ def _ask_model(
 
     def encoded(conversation: Conversation) -> prompt_forms.EncodedPrompt:
         prompted = conversation._replace(messages=model.trained.with_system(conversation.messages))
-        return prompt_forms.EncodedPrompt(responder.encode(prompted), conversation.tools)
+        return responder.encode(prompted)
 
     with contextlib.nullcontext() if is_reserved else model.reserved("generating"):
         for batch in batches:

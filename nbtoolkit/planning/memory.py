@@ -160,6 +160,19 @@ class Estimator:
         weights, host = self._weight_bytes(settings, layers, has_head)
         adapter = self._adapter_bytes(settings, layers)
         activations, loss = self._step_bytes(settings, layers, has_head)
+        if has_head and (images := self.work.images):
+            size = settings.matmul_size
+            weights += images.tower.parameters * size
+            if settings.on_cpu:
+                weights += images.kept_bytes(size)
+            else:
+                host += images.kept_bytes(size)
+            adapter += _TRAINED_BYTES * settings.rank * images.tower.sides if images.is_trained else 0
+            # The tower's layers work before the language model's forward pass, and after its backward pass.
+            workers = speed_ups.worker_threads
+            in_one_layer = workers * images.layer_bytes(size, quadratic_attention=settings.quadratic_attention)
+            activations = max(activations, in_one_layer - loss)
+            activations += workers * images.saved_bytes(_micro_batch_tokens(self.work, settings), size)
         # Answers are generated while no loss or activation is held, so only the larger of the two counts.
         generating = self._generation_bytes(settings, layer_count, free=available - weights - adapter)
         activations = max(activations, generating - loss)

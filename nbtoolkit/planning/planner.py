@@ -32,6 +32,7 @@ from nbtoolkit.planning.memory import Estimator, MemorySettings
 from nbtoolkit.planning.plans import Blueprint, Plan
 from nbtoolkit.planning.ranks import Ranks, idle_warning
 from nbtoolkit.planning.reasons import AS_ASKED, fitting_reasons, with_spending_reasons
+from nbtoolkit.planning.vision import ImageWork
 from nbtoolkit.planning.workload import Workload
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import family_in, type_of
@@ -150,6 +151,10 @@ class Planner:
         # The extra tenth is for generating with the model before it is quantized.
         unquantized_bytes = 1.1 * unquantized.loading_bytes + unquantized.headroom_bytes
         on_first_device = next(iter(limits.devices.values()))
+        targets = choose_targets(self.anatomy, recipe.lora_targets)
+        peft_targets = targets.for_peft
+        if work.images and work.images.is_trained:  # Short names would be ambiguous beside the tower's.
+            peft_targets = (*sorted(targets.layers), *work.images.tower.linears)
         return Blueprint(
             source=hub.locate(recipe.model),
             data=data,
@@ -158,7 +163,7 @@ class Planner:
             work=work,
             options=chosen.settings.options,
             speed_ups=chosen.settings.speed_ups,
-            peft_targets=choose_targets(self.anatomy, recipe.lora_targets).for_peft,
+            peft_targets=peft_targets,
             device_map=self._device_map(list(limits.devices), chosen.layer_counts),
             unquantized_fits=unquantized_bytes <= on_first_device,
             guards_fp16=chosen.settings.guards_fp16,
@@ -213,6 +218,7 @@ class Planner:
             raise ToolkitError(setting("offload=True") + conflict)
         targets = self._lora_targets(recipe)
         max_length, length_reason, work = self._workload(recipe)
+        work = dataclasses.replace(work, images=ImageWork.of(recipe, self.examples))
         settings = recipe.replace(
             device=device,
             dtype=dtype,
@@ -252,6 +258,8 @@ class Planner:
             quantizes_experts=recipe.quantize_experts,
             world_size=self.ranks.world_size,
         )
+        if work.images:
+            reasons["train_vision"] = work.images.reason(memory_settings.matmul_size)
         limits = self.allowance.limits(recipe, device)
         own_work = work.of_one_rank(self.ranks.world_size, method_named(recipe.method).rows_per_example(recipe))
         return _BeforeFitting(settings, reasons, work, Estimator(self.anatomy, own_work, memory_settings), limits)

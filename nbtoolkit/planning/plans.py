@@ -284,6 +284,7 @@ def _speed_key(plan: Plan) -> tuple[object, ...]:
         plan.fast,
         plan.method,
         plan.lora_variant,
+        bool(plan.blueprint.work.images),
     )
 
 

@@ -13,6 +13,7 @@ from nbtoolkit.data.messages import ChatMessage
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import counted, shortened
 from nbtoolkit.methods import method_named
+from nbtoolkit.planning.vision import choose_image_size
 from nbtoolkit.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Prompting:
     data: Data
     trained: TrainedAdapter
     warnings: tuple[str, ...] = ()
+    image_size_reason: str = ""
     supplies_prompts: bool = True
     """False for a run that was begun in run format 1 or 2, where all rows were taken as they came."""
 
@@ -49,11 +51,15 @@ def prompting(
     parent = start.trained if start else TrainedAdapter()
     prompted = parent.prompted(data, fill_template=_is_the_parents_task(recipe, data, parent))
     method = method_named(recipe.method)
+    image_size, image_size_reason = parent.kinds.image_size, ""
+    if data.images:
+        image_size, image_size_reason = choose_image_size(recipe, data, image_size)
     kinds = method.answer_kinds(prompted, parent)
-    kinds = replace(kinds, reasoning=method.reasoning_mode(recipe, kinds, parent, tokenizer, reasoning))
+    reasoning = method.reasoning_mode(recipe, kinds, parent, tokenizer, reasoning)
+    kinds = replace(kinds, reasoning=reasoning, image_size=image_size)
     trained = _adapter_trained_on(prompted, kinds, parent)
     warnings = _inheritance_warnings(data, prompted) + _system_prompt_warnings(prompted, trained.system)
-    return Prompting(prompted, trained, tuple(warnings))
+    return Prompting(prompted, trained, tuple(warnings), image_size_reason)
 
 
 def prompting_of_format_2(recipe: Recipe, data: Data, start: PeftAdapter | None) -> Prompting:

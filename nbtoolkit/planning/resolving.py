@@ -76,6 +76,9 @@ def make_plan(
         prompted, examples = _tokenize_for_training(recipe, data, start, tokenizer, config, progress)
         cut_examples = functools.partial(_examples, prompted=prompted, tokenizer=tokenizer, config=config)
         warnings += [*examples.warnings(), *prompted.warnings]
+        if data.images:
+            recipe = recipe.replace(image_size=prompted.trained.kinds.image_size)
+            reasons["image_size"] = prompted.image_size_reason
         replay = replaying.choose(recipe, examples, prompted, tokenizer, hub.context_length(config))
         if has_fallback_template(tokenizer):
             warnings.append(

@@ -19,7 +19,9 @@ from nbtoolkit.common.messages import in_code, setting
 from nbtoolkit.data import ChatFormat, Examples, load_tokenizer
 from nbtoolkit.data.messages import say
 from nbtoolkit.planning.anatomy import Anatomy, choose_targets
+from nbtoolkit.planning.vision import tower_sizes
 from nbtoolkit.pretrained import hub
+from nbtoolkit.pretrained.families import IMAGE_FAMILIES
 from nbtoolkit.recipe import FIELDS, Recipe
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ def with_adapter_shape(
         "lora_variant": start.variant,
         "lora_targets": _adapter_targets(recipe, start, config, anatomy),
         "new_tokens": tuple(start.tokens.values()),
+        "train_vision": bool(_adapted_in_tower(recipe, start, config)),
     }
     for name, value in shape.items():
         asked = getattr(recipe, name)
@@ -55,7 +58,7 @@ def with_adapter_shape(
             + ("Leave " + setting(name) + " out; or export that adapter merged, and train the result as the model.")
         )
     reason = "As in the adapter of " + setting("start_from") + "."
-    reasons: dict[str, str] = {name: reason for name, value in shape.items() if value not in ((), "lora")}
+    reasons: dict[str, str] = {name: reason for name, value in shape.items() if value not in ((), "lora", False)}
     reasons["start_from"] = f"Its adapter (digest {start.digest[:8]}) is copied into a new run, and stays as it is."
     return recipe.replace(**shape, start_from=start.source), reasons
 
@@ -97,6 +100,14 @@ def _digest_if_downloaded(recipe: Recipe) -> str | None:
     return hub.digest(snapshot) if is_complete else None
 
 
+def _adapted_in_tower(recipe: Recipe, start: PeftAdapter, config: PretrainedConfig) -> set[str]:
+    """The vision tower's linear layers, if the adapter is on all of them as `train_vision` puts it."""
+    if config.model_type not in IMAGE_FAMILIES:
+        return set()
+    linears = set(tower_sizes(recipe).linears)
+    return linears if linears <= adapted_layers(start.shapes) else set()
+
+
 def _adapter_targets(
     recipe: Recipe, start: PeftAdapter, config: PretrainedConfig, anatomy: Anatomy
 ) -> str | tuple[str, ...]:
@@ -104,7 +115,7 @@ def _adapter_targets(
     to_loaded_names = layer_paths(config, recipe.trust_remote_code)[::-1]
     shapes = {renamed(key, to_loaded_names): shape for key, shape in start.shapes.items()}
     experts = tuple(renamed(name, to_loaded_names) for name in start.config.get("target_parameters") or ())
-    layers = sorted(adapted_layers(shapes))
+    layers = sorted(adapted_layers(shapes) - _adapted_in_tower(recipe, start, config))
     if experts:
         layers = [name for name in layers if not name.endswith(".experts")]
 

@@ -151,6 +151,15 @@ class StepTimer:
         adding_up = 2 * self._link.gathering(4 * self._settings.lora_rank * self._adapted_sides)
         return self._overlapped(numbers * self._rates.number, _UPDATE_OPERATIONS * len(self._adapted)) + adding_up
 
+    def tower_seconds(self) -> float:
+        """The vision tower's time in the whole run."""
+        if self._work.images is None:
+            return 0
+        size = 4 if self._settings.dtype == "fp32" or self._options.widen else 2
+        in_linears, in_attention = self._work.images.flops(self._work.epochs, size)
+        seconds = (in_linears + _FUSED_ATTENTION * in_attention) * self._rates.product
+        return seconds * self._link.crowding / self._speed_ups.worker_threads / self._link.world_size
+
     def _split(self, rows: Sequence[Row]) -> list[list[_Pass]]:
         """The micro-batches of each worker thread."""
         options = self._options

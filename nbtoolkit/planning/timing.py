@@ -127,7 +127,7 @@ class RunTimer:
         if answer_share < 1:
             steps = tuple([_with_shorter_answer(row, answer_share) for row in rows] for rows in steps)
         on_rows = sum(map(timer.seconds, steps)) * work.timed_tokens / sampled_tokens
-        return float(on_rows + work.timed_steps * timer.update_seconds())
+        return float(on_rows + work.timed_steps * timer.update_seconds() + timer.tower_seconds())
 
     def _step_timer(self, rates: Rates) -> StepTimer:
         machine = self.machine
@@ -192,4 +192,4 @@ def rough_seconds(seconds: float) -> str:
 
 def _with_shorter_answer(row: Row, share: float) -> Row:
     end = int(np.argmax(row.trained)) + math.ceil(share * row.trained.sum())
-    return Row(row.input_ids[:end], row.trained[:end])
+    return Row(row.input_ids[:end], row.trained[:end], row.inputs)

@@ -21,6 +21,7 @@ from nbtoolkit.methods.replay import (
     replayed_row,
     rows_per_epoch,
 )
+from nbtoolkit.planning.vision import ImageWork
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.batches import Packer
 
@@ -76,6 +77,9 @@ class Workload:
     """The general prompts that are answered before the first step, each with an answer as long as its limit."""
     replay_cut_at: int | None = None
     """`max_length`, if that shortens replayed rows."""
+    images: ImageWork | None = None
+    """The vision tower's part, if the run needs one."""
+    epochs: float = 1
 
     @classmethod
     def assumed(cls, recipe: Recipe, max_length: int) -> Workload:
@@ -169,6 +173,7 @@ class Workload:
         method = method_named(recipe.method)
         return replace(
             self,
+            epochs=epochs,
             together=method.rows_together,
             generated_rows=self.batch_size if method.uses_rewards else 0,
             keeps_reference=bool(method.options(recipe).get("beta")),

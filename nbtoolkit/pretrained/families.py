@@ -118,6 +118,41 @@ _RECORDS = {
 }
 
 
+@dataclass(frozen=True)
+class ImageFamily:
+    """How a multimodal family gives images to its language model. By default their features are just embeddings."""
+
+    processor: str
+    """Its processor's class, behind the name of its package in `transformers.models`."""
+    grid_positions: bool = False
+    """An image's tokens have a rotary position for their row and for their column."""
+    two_way: tuple[str, ...] = ()
+    """The types of layer in which an image's tokens all see one another."""
+    two_way_field: str | None = None
+    """The field of the text config that must be "vision" for that."""
+
+    def two_way_layers(self, text_config: PretrainedConfig) -> tuple[str, ...]:
+        is_off = self.two_way_field and getattr(text_config, self.two_way_field) != "vision"
+        return () if is_off else self.two_way
+
+
+_LIKE_QWEN_VL = ImageFamily("qwen3_vl.Qwen3VLProcessor", grid_positions=True)
+IMAGE_FAMILIES = {
+    "idefics3": ImageFamily("idefics3.Idefics3Processor"),
+    "smolvlm": ImageFamily("smolvlm.SmolVLMProcessor"),
+    "qwen3_vl": _LIKE_QWEN_VL,
+    "qwen3_5": _LIKE_QWEN_VL,
+    "qwen3_5_moe": _LIKE_QWEN_VL,
+    "gemma3": ImageFamily("gemma3.Gemma3Processor", two_way=("sliding_attention", "full_attention")),
+    "gemma4": ImageFamily(
+        "gemma4.Gemma4Processor", two_way=("sliding_attention",), two_way_field="use_bidirectional_attention"
+    ),
+    "mistral3": ImageFamily("pixtral.PixtralProcessor"),
+    "llama4": ImageFamily("llama4.Llama4Processor"),
+}
+"""By the type of the whole model. Any other model is refused images, since its features might need more."""
+
+
 def _by_model_type(records: dict[str, Family]) -> dict[str, Family]:
     families: dict[str, Family] = {}
     for model_types, family in records.items():

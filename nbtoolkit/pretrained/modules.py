@@ -101,6 +101,11 @@ def towers(model: PreTrainedModel) -> list[str]:
     return list(towers_under(model, ""))
 
 
+def vision_parts(model: PreTrainedModel) -> list[str]:
+    """The names of the `towers` that are for images: the vision tower and its projector."""
+    return [name for name in towers(model) if "audio" not in name]
+
+
 def trained_weights(module: nn.Module) -> dict[str, Tensor]:
     """The live parameters that have `requires_grad`, under the names that peft saves them by."""
     return {

@@ -39,6 +39,8 @@ def write(model: Model, directory: Path, record: RunRecord, history: list[Step])
             config.save_pretrained(str(scratch))
             save_file(weights, scratch / ADAPTER_WEIGHTS, metadata={"format": "pt"})
             save_tokenizer(model.tokenizer, scratch)
+            if image_size := record.trained.kinds.image_size:
+                model.processors.save(scratch, image_size)
         except Exception as error:  # safetensors and tokenizers report a full disk with classes of their own.
             raise WriteError(directory / ADAPTER, error) from error
         files = {path.relative_to(scratch).as_posix(): path for path in sorted(scratch.rglob("*")) if path.is_file()}

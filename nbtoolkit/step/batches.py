@@ -10,15 +10,15 @@ Both leave out a row's last target and all that follows it, since nothing is pre
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nbtoolkit.data import Row
+from nbtoolkit.data import Row, RowInputs
 
 REPEATED_SHARE = 1 / 8
 """Attention gives each row its own copy of the shared keys and values, which takes this share of a token's memory."""
@@ -62,8 +62,8 @@ class MicroBatch:
     """(targets,): the token that each predictor should predict."""
     spans: Sequence[Span] = ()
     """One for each row, if they are packed."""
-    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """The rows' `inputs`, collated, as further keyword arguments of the forward. Only padded rows have any."""
+    inputs: Sequence[tuple[RowInputs, np.ndarray]] = ()
+    """For each row that has `inputs`: those, and the flat index of each of its tokens."""
 
 
 class DeviceArrays:
@@ -104,25 +104,16 @@ def padded(rows: Sequence[Row], budget: int, *, together: int = 1) -> list[Micro
         positions = np.tile(np.arange(width), (len(members), 1))
         places = np.arange(positions.size).reshape(positions.shape)
         predictors, targets = _predictors_and_targets(member_rows, places)
-        inputs = _collated_inputs(member_rows, width)
+        inputs = _placed_inputs(member_rows, places)
         batches.append(MicroBatch(input_ids, members, positions, predictors, targets, inputs=inputs))
     return batches
-
-
-def input_groups(rows: Sequence[Row], indices: Iterable[int]) -> list[list[int]]:
-    """Group these rows by the names of their `inputs`. One forward pass takes the same arguments for all its rows."""
-    groups: dict[frozenset[str], list[int]] = {}
-    for index in indices:
-        inputs = rows[index].inputs
-        groups.setdefault(inputs.names if inputs else frozenset(), []).append(index)
-    return list(groups.values())
 
 
 class Packer:
     """Lays rows end to end, with each shared prefix there only once.
 
     In sorted order, each row shares most with the one before it, so it takes its start from that one and adds only the
-    rest. Rows share nothing unless the digests of their `inputs` are equal. Methods name rows by their index in `rows`.
+    rest. Sharing ends at the first image that differs. Methods name rows by their index in `rows`.
 
     Args:
         share: Whether rows may share a prefix at all.
@@ -137,7 +128,8 @@ class Packer:
         self._tokens = [fed_tokens(row) for row in rows]
         self._lengths = np.array([len(ids) for ids in self._tokens])
 
-        order = sorted(range(len(rows)), key=lambda index: (rows[index].inputs_digest, self._tokens[index].tobytes()))
+        self._identities = list(map(_identities, rows, self._tokens))
+        order = sorted(range(len(rows)), key=lambda index: self._identities[index].tobytes())
         self._order = np.array(order)
         self._place_in_order = np.argsort(order)
         # How many tokens each row in that order shares with the next.
@@ -156,7 +148,7 @@ class Packer:
         return float(self._lengths[members].sum() - (1 - REPEATED_SHARE) * shared.sum())
 
     def batches(self, budget: int) -> list[MicroBatch]:
-        """Pack all rows into micro-batches of up to `budget` tokens. These do not carry the rows' `inputs`."""
+        """Pack all rows into micro-batches of up to `budget` tokens."""
         return self._first_fit(self._related_sets(budget), budget)
 
     def batches_per_thread(self, budget: int, threads: int) -> list[list[MicroBatch]]:
@@ -218,10 +210,12 @@ class Packer:
             used += len(added)
 
         member_rows = [self._rows[index] for index in members]
-        predictors, targets = _predictors_and_targets(member_rows, [span.places for span in spans])
+        row_places = [span.places for span in spans]
+        predictors, targets = _predictors_and_targets(member_rows, row_places)
+        inputs = _placed_inputs(member_rows, row_places)
         input_ids = np.concatenate(tokens)[None]
         position_ids = np.concatenate(positions)[None]
-        return MicroBatch(input_ids, members, position_ids, predictors, targets, spans)
+        return MicroBatch(input_ids, members, position_ids, predictors, targets, spans, inputs)
 
     def _sorted(self, members: Sequence[int]) -> tuple[list[int], np.ndarray]:
         """These rows in sorted order, and how many tokens each shares with the one before it."""
@@ -234,10 +228,8 @@ class Packer:
 
     def _overlap(self, first: int, second: int) -> int:
         """How many tokens at the start of two rows give the same hidden states."""
-        if self._rows[first].inputs_digest != self._rows[second].inputs_digest:
-            return 0
         length = min(self._lengths[first], self._lengths[second])
-        is_equal = self._tokens[first][:length] == self._tokens[second][:length]
+        is_equal = self._identities[first][:length] == self._identities[second][:length]
         return int(np.argmin(np.append(is_equal, False)))
 
     def _work(self, members: list[int]) -> float:
@@ -305,18 +297,18 @@ def _predictors_and_targets(rows: Sequence[Row], places: Iterable[np.ndarray]) -
     return np.concatenate(predictors), np.concatenate(targets).astype(np.int64)
 
 
-def _collated_inputs(rows: Sequence[Row], width: int) -> dict[str, np.ndarray]:
-    """Batch the `inputs` of rows that all have the same ones. Per-token arrays are cut and padded as the ids are."""
-    parts: dict[str, list[np.ndarray]] = {}
-    for row in rows:
-        if row.inputs is None:
-            continue
-        length = len(fed_tokens(row))
-        for name, array in row.inputs.per_token.items():
-            parts.setdefault(name, []).append(_padded_to(width, array[:length])[None])
-        for name, array in row.inputs.per_row.items():
-            parts.setdefault(name, []).append(array)
-    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+def _placed_inputs(rows: Sequence[Row], places: Iterable[np.ndarray]) -> list[tuple[RowInputs, np.ndarray]]:
+    return [(row.inputs, row_places) for row, row_places in zip(rows, places, strict=True) if row.inputs]
+
+
+def _identities(row: Row, tokens: np.ndarray) -> np.ndarray:
+    """The tokens, with a negative number from its image's digest in place of each image token."""
+    if row.inputs is None:
+        return tokens
+    identities = tokens.copy()
+    for image in row.inputs.images:
+        identities[image.places] = -1 - int(image.digest[:15], 16)
+    return identities
 
 
 def _padded_to(width: int, array: np.ndarray) -> np.ndarray:

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from nbtoolkit.data import Row
 from nbtoolkit.pretrained.modules import autocast, causal_model, no_autocast
 from nbtoolkit.step.attention import Attend
 from nbtoolkit.step.batches import DeviceArrays
-from nbtoolkit.step.decoding import attend_to_visible, prompt_row
+from nbtoolkit.step.decoding import attend_to_visible, padded_on_the_left
 from nbtoolkit.step.head import Head
 from nbtoolkit.step.label_tree import Branches, LabelTree, Node
 from nbtoolkit.step.options import Scoring
@@ -41,7 +42,7 @@ class PackedContinuations:
     A node is run together with the tokens that must follow it. Use it inside `stepper.installed()`.
     """
 
-    def __init__(self, stepper: Stepper, prompts: Sequence[list[int]], tree: LabelTree, most_nodes: int) -> None:
+    def __init__(self, stepper: Stepper, prompts: Sequence[Row], tree: LabelTree, most_nodes: int) -> None:
         self._stepper = stepper
         self._prompts = prompts
         self._tree = tree
@@ -56,11 +57,11 @@ class PackedContinuations:
     def start(self) -> Branches:
         roots: list[Node] = []
         states = []
-        for batch in self._stepper.split([prompt_row(prompt) for prompt in self._prompts]):
+        for batch in self._stepper.split(self._prompts):
             states.append(self._stepper.scored_states(batch, attend=self._recording(self._stepper.attention(batch))))
             for row, span in zip(batch.rows, batch.spans, strict=True):
                 roots.append(Node(row, ()))
-                self._places[roots[-1]] = self._used + span.places[: len(self._prompts[row])]
+                self._places[roots[-1]] = self._used + span.places[: len(self._prompts[row].input_ids) - 1]
             self._used += batch.input_ids.size
         return self._branches(roots, torch.cat(states))
 
@@ -83,7 +84,8 @@ class PackedContinuations:
             self._places[run[-1]] = np.append(before, self._used + len(ids) + np.arange(len(run)))
             seen_places.append(self._places[run[-1]])
             ids += [node.path[-1] for node in run]
-            positions += range(len(before), len(before) + len(run))
+            first = len(before) + self._prompts[run[0].row].position_shift
+            positions += range(first, first + len(run))
         padding = (0, -len(ids) % stepper.options.align)
         inputs = DeviceArrays(ids=np.pad(ids, padding)[None], positions=np.pad(positions, padding)[None])
         attention = _RunAttention(seen_places, [len(run) for run in runs], padding[1])
@@ -177,15 +179,13 @@ class StockContinuations:
     A node whose parent's cache is gone is reached again from the prompts'. Use it in `stepper.with_stock_attention()`.
     """
 
-    def __init__(self, stepper: Stepper, prompts: Sequence[list[int]], tree: LabelTree, most_nodes: int) -> None:
+    def __init__(self, stepper: Stepper, prompts: Sequence[Row], tree: LabelTree, most_nodes: int) -> None:
         self._stepper = stepper
         self._tree = tree
         self._most_nodes = most_nodes
         self._module = causal_model(stepper.module)
         self._parameters = inspect.signature(self._module.forward).parameters
-        width = max(map(len, prompts))
-        self._input_ids = np.array([[prompt[0]] * (width - len(prompt)) + prompt for prompt in prompts])
-        self._is_prompt = np.arange(width, 0, -1) <= np.array([[len(prompt)] for prompt in prompts])
+        self._input_ids, self._is_prompt = padded_on_the_left(prompts)
         self._roots = [Node(row, ()) for row in range(len(prompts))]
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), _CACHE_NAMES[0])
         self._cache: Cache | None = None

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.data import Row
+from nbtoolkit.data import Row, RowInputs
 from nbtoolkit.pretrained.modules import autocast, causal_model, no_autocast
 from nbtoolkit.step.attention import Attend
 from nbtoolkit.step.batches import DeviceArrays, MicroBatch
@@ -36,14 +36,14 @@ _TINY = 1e-30
 
 def decode(
     stepper: Stepper,
-    prompts: Sequence[Sequence[int]],
+    prompts: Sequence[Row],
     pick: Callable[[Tensor, Sequence[int]], Tensor],
     take: Callable[[int, int], bool],
 ) -> None:
     """Write an answer to each prompt, token by token. Call it inside `stepper.installed()`, with packed attention.
 
     Args:
-        prompts: The token ids of each row.
+        prompts: What `prompt_row` makes of each.
         pick: Gets the logits of the unfinished rows as (rows, vocabulary), and their indices. Returns their tokens.
         take: Gets a row's index and its new token. Returns whether that row goes on.
     """
@@ -52,6 +52,7 @@ def decode(
     backbone = stepper.backbone
     for_hybrids = {"recurrence": states} if stepper.is_recurrent else {}
     unfinished = np.arange(len(prompts))
+    shifts = np.array([prompt.position_shift for prompt in prompts])
     while True:
         with no_autocast(head.weight.device), _without_onednn_for_one_row(stepper, len(unfinished)):
             tokens = pick(head.logits(hidden), unfinished.tolist()).cpu().numpy()
@@ -62,7 +63,7 @@ def decode(
         kept = cache.keep(goes_on)
         states.keep(kept)
         unfinished = unfinished[kept]
-        inputs = DeviceArrays(ids=tokens[kept, None], positions=cache.advance()[:, None])
+        inputs = DeviceArrays(ids=tokens[kept, None], positions=(cache.advance() + shifts[unfinished])[:, None])
         with autocast(stepper.device, stepper.dtype), _without_onednn_for_one_row(stepper, len(unfinished)):
             hidden = backbone(
                 input_ids=inputs.on(stepper.device, "ids"),
@@ -136,27 +137,37 @@ def require_finite(values: Tensor) -> None:
         )
 
 
-def prompt_row(prompt: Sequence[int]) -> Row:
+def prompt_row(prompt: Sequence[int], inputs: RowInputs | None = None) -> Row:
     """A prompt as a training row whose one target follows its last token, so that it can be packed."""
-    return Row(np.array([*prompt, 0]), np.arange(len(prompt) + 1) == len(prompt))
+    return Row(np.array([*prompt, 0]), np.arange(len(prompt) + 1) == len(prompt), inputs)
 
 
-def _prefill(stepper: Stepper, prompts: Sequence[Sequence[int]]) -> tuple[Tensor, _KeyValueCache, _RecurrentStates]:
+def padded_on_the_left(prompts: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """The prompts' tokens as transformers' `generate` takes them, (prompts, longest), and which are not padding."""
+    tokens = [prompt.input_ids[:-1] for prompt in prompts]
+    width = max(map(len, tokens))
+    input_ids = np.stack([np.pad(ids, (width - len(ids), 0), "edge") for ids in tokens])
+    return input_ids, np.arange(width, 0, -1) <= np.array([[len(ids)] for ids in tokens])
+
+
+def _prefill(stepper: Stepper, prompts: Sequence[Row]) -> tuple[Tensor, _KeyValueCache, _RecurrentStates]:
     """Run the prompts, and return their last hidden states as (prompts, hidden size) and the filled caches.
 
     A prompt that is given several times is computed once.
     """
-    distinct: dict[tuple[int, ...], int] = {}
-    row_of_prompt = np.array([distinct.setdefault(tuple(prompt), len(distinct)) for prompt in prompts])
-    cache = _KeyValueCache(np.array([len(prompt) for prompt in distinct]), stepper.options)
-    states = _RecurrentStates(len(distinct))
-    rows = [prompt_row(prompt) for prompt in distinct]
+    identities = [(prompt.input_ids.tobytes(), prompt.inputs_digest) for prompt in prompts]
+    distinct = dict(zip(identities, prompts, strict=True))
+    numbers = {identity: number for number, identity in enumerate(distinct)}
+    row_of_prompt = np.array([numbers[identity] for identity in identities])
+    rows = list(distinct.values())
+    cache = _KeyValueCache(np.array([len(row.input_ids) - 1 for row in rows]), stepper.options)
+    states = _RecurrentStates(len(rows))
 
     hidden = []
     computed_rows = []
     for batch in stepper.split(rows):
         attend = cache.recording(batch, stepper.attention(batch))
-        recurrence = _RecordingRecurrence(batch, states, uses_fla=stepper.options.fla)
+        recurrence = _RecordingRecurrence(batch, states, uses_fla=stepper.options.fla) if stepper.is_recurrent else None
         hidden.append(stepper.scored_states(batch, attend=attend, recurrence=recurrence))
         computed_rows += batch.rows
     cache.repeat(row_of_prompt)

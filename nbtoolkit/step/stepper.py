@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nbtoolkit.data import Row
+from nbtoolkit.data import Row, RowInputs
 from nbtoolkit.pretrained.modules import (
     DynamicModule,
     autocast,
@@ -32,7 +32,7 @@ from nbtoolkit.pretrained.modules import (
 )
 from nbtoolkit.step import batches
 from nbtoolkit.step.attention import Attend, PackedAttention, attention_named, routed_attention
-from nbtoolkit.step.batches import DeviceArrays, MicroBatch, Packer, input_groups, work_in
+from nbtoolkit.step.batches import DeviceArrays, MicroBatch, Packer, work_in
 from nbtoolkit.step.cpu import side_by_side
 from nbtoolkit.step.head import (
     Head,
@@ -42,6 +42,7 @@ from nbtoolkit.step.head import (
     trl_log_probs,
     unwrapped,
 )
+from nbtoolkit.step.images import BatchImages, ImageEncoder, taking_images
 from nbtoolkit.step.layers import Forward, exact_angles, fast_forwards, frequency_groups, last_layer_forwards
 from nbtoolkit.step.linears import FusedLinears, LinearCache, PrepackedWeights, dequantized_scales
 from nbtoolkit.step.options import SpeedUps, StepOptions, rope_limit
@@ -83,6 +84,8 @@ class Stepper:
     offloaded: bool = False
     """Whether the layers' weights are on the device only while their layer runs."""
     speed_ups: SpeedUps = field(default_factory=SpeedUps)
+    image_encoder: ImageEncoder | None = None
+    """It gives the features of the rows' images, if the model can see."""
     borrows_generators: bool = True
     """Whether dropout may draw from torch's default generators, and a checkpointed layer rewind them."""
     _generators: OwnGenerators | None = None
@@ -134,6 +137,8 @@ class Stepper:
                 self._unpacked_scales.enter_context(dequantized_scales(model))
             if self.options.attention:
                 stack.enter_context(routed_attention(self.backbone))
+            if self.image_encoder:
+                stack.enter_context(swapped(self.backbone, "forward", taking_images(self.backbone)))
             if self.options.head:
                 embeddings = model.get_input_embeddings()
                 if embed := embedding_forward(embeddings):
@@ -180,13 +185,13 @@ class Stepper:
     # Rows to micro-batches
 
     def split(self, rows: Sequence[Row], together: int = 1) -> list[MicroBatch]:
-        """Divide rows into micro-batches. Each run of `together` rows stays in one. Rows with `inputs` are padded."""
+        """Divide rows into micro-batches. Each run of `together` rows stays in one."""
         if not rows:
             return []
         micro_batches = []
         for group in self._compatible_groups(rows, together):
             members = [rows[index] for index in group]
-            if self._packs(members):
+            if self.options.attention:
                 group_batches = self._packer(members, together).batches(self.micro_batch_tokens)
             else:
                 group_batches = batches.padded(members, self.micro_batch_tokens, together=together)
@@ -270,8 +275,7 @@ class Stepper:
 
     def log_probs(self, batch: MicroBatch, temperature: float = 1) -> Tensor:
         """The log-probability of each of `batch.targets`, as (targets,) in fp32. The host does not wait for it."""
-        # Further inputs may be for a part outside the backbone, such as a vision tower, so they need the whole model.
-        if self.options.head is None or batch.inputs:
+        if self.options.head is None:
             return self._log_probs_by_stock_head(batch, temperature)
 
         head = Head.of(causal_model(self.module)).at(temperature)
@@ -294,7 +298,14 @@ class Stepper:
 
     def attention(self, batch: MicroBatch) -> Attend:
         """The attention that every layer uses for a packed micro-batch."""
-        return PackedAttention(batch, self.options)
+        attend = PackedAttention(batch, self.options)
+        return self.images(batch.inputs, batch.position_ids).two_way(attend) if batch.inputs else attend
+
+    def images(
+        self, rows: Sequence[tuple[RowInputs, np.ndarray]], position_ids: np.ndarray, is_real: np.ndarray | None = None
+    ) -> BatchImages:
+        assert self.image_encoder is not None  # Only a model that can see gets rows with images.
+        return BatchImages(self.image_encoder, rows, position_ids, is_real)
 
     def _log_probs_by_stock_head(self, batch: MicroBatch, temperature: float) -> Tensor:
         scored = _scored_indices(batch)
@@ -318,18 +329,16 @@ class Stepper:
         # The mask hides nothing. Without one, some models read the tokens to look for padding, and the host would wait.
         arguments: dict[str, object] = {"attention_mask": torch.ones_like(input_ids)}
         if batch.inputs:
-            inputs = DeviceArrays(**batch.inputs)
-            arguments |= {name: inputs.on(self.device, name) for name in batch.inputs}
-        elif self.options.attention:
+            images = self.images(batch.inputs, batch.position_ids)
+            input_ids = images.text_ids(input_ids)
+            arguments["images"] = images
+        if self.options.attention:
             arguments["position_ids"] = arrays.on(self.device, "position_ids")
             arguments["attend"] = attend or self.attention(batch)
             arguments["scored"] = scored
             if self.is_recurrent:
                 arguments["recurrence"] = recurrence or PackedRecurrence(batch, uses_fla=self.options.fla)
-        with (
-            autocast(self.device, self.dtype),
-            self.with_stock_attention() if batch.inputs else contextlib.nullcontext(),
-        ):
+        with autocast(self.device, self.dtype):
             return model(input_ids=input_ids, use_cache=False, **arguments)
 
     # Helpers for dividing rows
@@ -337,19 +346,13 @@ class Stepper:
     def _compatible_groups(self, rows: Sequence[Row], together: int) -> list[list[int]]:
         """The indices of the rows, in groups that may share a forward pass."""
         limit = rope_limit(causal_model(self.module).config.get_text_config())
-        groups = []
-        for same_frequencies in frequency_groups(rows, limit, together):
-            groups += input_groups(rows, same_frequencies)
-        return groups
-
-    def _packs(self, rows: Sequence[Row]) -> bool:
-        return bool(self.options.attention) and not any(row.inputs for row in rows)
+        return frequency_groups(rows, limit, together)
 
     def _packer(self, rows: Sequence[Row], together: int) -> Packer:
         return Packer(rows, share=self.options.shared_prefix, align=self.options.align, together=together)
 
     def _may_use_workers(self, rows: Sequence[Row], together: int) -> bool:
-        if not rows or self.checkpointing or not self.options.fused_lora or not self._packs(rows):
+        if not rows or self.checkpointing or not self.options.fused_lora or not self.options.attention:
             return False
         # The workers share the rotary embedding, which holds one set of frequencies at a time.
         return len(self._compatible_groups(rows, together)) == 1

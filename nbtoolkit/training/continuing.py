@@ -107,6 +107,8 @@ def _plan_as_begun(
 def _possible_promptings(plan: Plan, data: Data, current: Prompting) -> list[Prompting]:
     """The ways in which this or an earlier release would have prompted these rows, the current one first."""
     promptings = [current]
+    if data.images:  # Those formats had none.
+        return promptings
     # Run formats 1 and 2 took nothing of the prompts from `start_from`, and their GRPO switched thinking off.
     format_2 = prompting_of_format_2(plan.settings, data, plan.blueprint.start)
     if _differs(format_2, current):

@@ -119,10 +119,12 @@ class Job:
             )
             raise ToolkitError(setting("early_stopping") + " needs a held-out loss. " + way_out)
 
+        images = [*data.images, *(eval_data.images if eval_data else ())]
+        self._method.check_images(eval_data or data)
+        model.require_sight(images)
         plan = replanning.replan_for_data(model, data, progress)
-        current = prompting(
-            plan.settings, data, plan.blueprint.start, model.tokenizer, reasoning=model.chosen_reasoning
-        )
+        located = plan.settings.replace(model=plan.blueprint.source)
+        current = prompting(located, data, plan.blueprint.start, model.tokenizer, reasoning=model.chosen_reasoning)
         opened = resume if isinstance(resume, Path) else model.run_directory
         earlier = earlier_run(model, data, plan, current, self._rewards, opened, progress) if resume else None
         if earlier:
@@ -150,6 +152,10 @@ class Job:
         for warning in warnings:
             progress(Note(warning, "warning"))
         replanning.adopt(model, plan, progress)
+        if model.tower:
+            model.tower.keep_only(image.digest for image in images)
+            if images:
+                model.tower.load()
 
     def _open_folder(
         self, data: Data, resume: bool | Path, held: contextlib.ExitStack
@@ -421,7 +427,8 @@ class Job:
         record = self.run.record
         record.peak_bytes = max(record.peak_bytes, sum(meter.peak_bytes for meter in self._peak_meters))
         recent = self.run.history[-_RECENT_STEPS:]
-        record_speed(self._model.plan, sum(one.tokens for one in recent) / sum(one.seconds for one in recent))
+        if not self._model.plan.blueprint.work.images:  # Their first epoch is far slower than the others.
+            record_speed(self._model.plan, sum(one.tokens for one in recent) / sum(one.seconds for one in recent))
         if self._writer:
             checkpoint_is_due = self._writer.add_step(step)
             if checkpoint_is_due:

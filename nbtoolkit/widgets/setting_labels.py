@@ -28,6 +28,10 @@ _GROUPS = {
         "lora_dropout": "LoRA dropout",
         "new_tokens": "Tokens to add",
     },
+    "Images": {
+        "image_size": "Longest side in pixels",
+        "train_vision": "Adapt the vision tower",
+    },
     "Memory and speed": {
         "memory_limit": "Memory limit",
         "micro_batch_tokens": "Tokens in one pass",

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from nbtoolkit import ToolkitError
-from nbtoolkit.data import ChatFormat, Pairs, has_fallback_template, load_data, load_tokenizer, tokenize
-from nbtoolkit.data.chat.tokenized import RowInputs
+from nbtoolkit.data import ChatFormat, has_fallback_template, load_data, load_tokenizer, tokenize
 from tests import tiny
 from tests.data.forms import table, write
 from tests.data.templates import byte_level, dialogue, tokens_of, trained_text
@@ -103,30 +102,6 @@ def test_the_fingerprint_follows_the_tokens_alone(tokenizer):
     assert tokens_of(records, tokenizer, whole.max_length - 1).fingerprint != whole.fingerprint
     # Runs are found again by this digest, so it must never change.
     assert whole.fingerprint == "25822f111b127afadb36c88cf5b97b2e1fd5d16d37bdaa9b156a670d8a6a87ac"
-
-
-def test_the_fingerprint_covers_the_rows_inputs(tokenizer):
-    data = load_data([dialogue("a", "b"), dialogue("c", "d")])
-
-    def fingerprint(inputs_for):
-        return tokenize(data, tokenizer, max_length="auto", context=None, inputs_for=inputs_for).fingerprint
-
-    def image_in(wanted_row, shade):
-        return lambda row, ids: RowInputs(per_row={"pixels": np.full((1, 4), shade)}) if row == wanted_row else None
-
-    assert fingerprint(None) == fingerprint(lambda row, ids: None) == fingerprint(lambda row, ids: RowInputs())
-    assert fingerprint(image_in(0, 1)) == fingerprint(image_in(0, 1))
-    assert len({fingerprint(inputs) for inputs in (None, image_in(0, 1), image_in(0, 2), image_in(1, 1))}) == 4
-
-
-def test_both_sides_of_a_pair_keep_their_inputs(tokenizer):
-    def inputs_for(row, ids):
-        return RowInputs(per_token={"token_type_ids": ids % 2})
-
-    data = load_data([{"prompt": "a", "chosen": "blue green", "rejected": "d"}])
-    pairs = Pairs(data, lambda side: tokenize(side, tokenizer, max_length="auto", context=None, inputs_for=inputs_for))
-    for row in pairs.both(0):
-        np.testing.assert_array_equal(row.inputs.per_token["token_type_ids"], row.input_ids % 2)
 
 
 def test_a_model_without_a_template_gets_one_that_is_saved_with_it():

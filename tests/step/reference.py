@@ -46,10 +46,8 @@ def stock(model, rows):
         for row in rows:
             ids = torch.tensor(row.input_ids, device=stepper.device)[None]
             labels = ids.masked_fill(~torch.tensor(row.trained, device=stepper.device), -100)
-            per_token = row.inputs.per_token if row.inputs else {}
-            inputs = {name: torch.tensor(array, device=stepper.device)[None] for name, array in per_token.items()}
             with autocast(stepper.device, stepper.dtype):
-                loss = model.module(input_ids=ids, labels=labels, **inputs).loss * int(row.trained.sum()) / targets
+                loss = model.module(input_ids=ids, labels=labels).loss * int(row.trained.sum()) / targets
             loss.backward()
             total += loss.detach()
     return _collect(model.module, total)

@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import JsonValue
 from nbtoolkit.common.messages import message_of
+from nbtoolkit.data.chat.image_tokens import ImageTokens, RowInputs
 from nbtoolkit.data.chat.masking import AnswerPrefixes, Masker, TextPiece
 from nbtoolkit.data.chat.row_kinds import RowKinds
 from nbtoolkit.data.chat.template import ChatTemplate, Refused, Tools, calling, probe_tools, tool_result
 from nbtoolkit.data.chat.tokenizer import Encoder, start_ids
+from nbtoolkit.data.images import IMAGE_MARK, images_in
 from nbtoolkit.data.messages import (
     REASONING,
     ChatMessage,
@@ -28,6 +30,7 @@ from nbtoolkit.data.messages import (
     split_reasoning,
 )
 from nbtoolkit.data.records import BadRecord
+from nbtoolkit.pretrained.processors import Processors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -53,11 +56,15 @@ class ChatFormat:
         start_ids: The BOS token, if plain text begins with one.
         text_end_id: The token that ends plain text.
         pad_id: The token that fills batches.
+        image_tokens: It writes the images in, given the model's `processors`. Without those, images are refused.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, kinds: RowKinds | None = None) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, kinds: RowKinds | None = None, processors: Processors | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.kinds = kinds or RowKinds()
+        self.image_tokens = ImageTokens(processors, self.kinds.image_size) if processors else None
         self.template = ChatTemplate(tokenizer, thinks=self.kinds.thinks)
         self.encoder = Encoder(tokenizer, self.template.source)
         self.masker = Masker(self.template, self.encoder.control, tokenizer.eos_token)
@@ -82,11 +89,12 @@ class ChatFormat:
         answer_turns = {turn for turn, message in enumerate(messages) if turn > 0 and is_answer(message)}
         if not answer_turns:
             return []
+        trained_messages = messages[: max(answer_turns) + 1]
         examples = []
-        for pieces in self.masker.sequences(messages[: max(answer_turns) + 1], tools):
+        for pieces in self._with_images(self.masker.sequences(trained_messages, tools), trained_messages):
             if any(piece.turn in answer_turns for piece in pieces):
                 examples.append(self._example(pieces, answer_turns, trains_prefixes))
-        unmasked_texts = [message["content"].strip() for message in messages if "train" in message]
+        unmasked_texts = [text.strip() for message in messages if "train" in message for text in _texts_in(message)]
         if unmasked_texts:
             examples[-1] = _with_unmasked(examples[-1], unmasked_texts)
         return examples
@@ -111,21 +119,31 @@ class ChatFormat:
 
     def encode_prompt(self, messages: Sequence[Mapping[str, JsonValue]], *, tools: Tools = None) -> list[int]:
         """The tokens that come before the answer to these messages in training."""
+        return self.prompt_with_inputs(messages, tools)[0]
+
+    def prompt_with_inputs(
+        self, messages: Sequence[Mapping[str, JsonValue]], tools: Tools
+    ) -> tuple[list[int], RowInputs | None]:
+        """What `encode_prompt` gives, and the images among those tokens."""
         try:
-            pieces = self.prompt_pieces(parse_conversation(messages), tools)
+            parsed = parse_conversation(messages)
+            pieces = self.prompt_pieces(parsed, tools)
         except BadRecord as cause:
             raise ToolkitError("Cannot use this prompt: " + message_of(cause) + ".") from None
         except Refused as cause:
-            raise ToolkitError(f"The model's chat template refuses this conversation: {cause}.") from None
+            raise ToolkitError(
+                "The model's chat template refuses this conversation: " + message_of(cause) + "."
+            ) from None
         (ids_of_pieces,) = self.encoder.encode([pieces])
-        return list(itertools.chain.from_iterable(ids_of_pieces))
+        ids = list(itertools.chain.from_iterable(ids_of_pieces))
+        return ids, self.image_tokens.inputs(ids, images_in(parsed)) if self.image_tokens else None
 
     def prompt_pieces(self, messages: list[ChatMessage], tools: Tools) -> list[str]:
         """The text before the answer to these messages, in the pieces of training. May raise `Refused`."""
         stops_before_prefix = self._model_chooses_prefix(tools)
         messages, tools = self._prepare(messages, tools)
         pieces = self.masker.prompt(messages, tools, reasons=self.kinds.reasoning == "always")
-        texts = [piece.text for piece in pieces]
+        texts = [piece.text for piece in self._with_images([pieces], messages)[0]]
         if stops_before_prefix:
             texts[-1] = texts[-1].removesuffix(self.answer_prefixes.plain)
         return texts
@@ -165,6 +183,20 @@ class ChatFormat:
     def _model_chooses_prefix(self, tools: Tools) -> bool:
         return self.answer_prefixes.fixed(self.kinds, has_tools=bool(tools)) is None
 
+    def _with_images(self, sequences: list[list[TextPiece]], messages: list[ChatMessage]) -> list[list[TextPiece]]:
+        """The sequences of a conversation with each image's tokens in place of its placeholder."""
+        images = images_in(messages)
+        if not images:
+            return sequences
+        if self.image_tokens is None:
+            raise ToolkitError("Images need a model that can see. Leave them out here.")
+        self.image_tokens.require_written([piece.text for piece in sequences[-1]], images)
+        expanded = []
+        for pieces in sequences:
+            texts = self.image_tokens.expanded([piece.text for piece in pieces], images)
+            expanded.append([TextPiece(text, piece.turn) for text, piece in zip(texts, pieces, strict=True)])
+        return expanded
+
     def _prepare(self, messages: list[ChatMessage], tools: Tools) -> tuple[list[ChatMessage], Tools]:
         """The conversation as the template is given it: in roles that it has, and with users' text kept as text."""
         messages, tools = self.template.adapt(messages, tools, wrap=self.kinds.wraps_tools)
@@ -173,7 +205,8 @@ class ChatFormat:
         for message in messages:
             is_assistant = message["role"] == "assistant"
             shielded = {
-                key: value if key == "role" else shield(value, is_answer=is_assistant) for key, value in message.items()
+                key: value if key in ("role", "images") else shield(value, is_answer=is_assistant)
+                for key, value in message.items()
             }
             prepared.append(self.template.reasoning.arranged(shielded) if is_assistant else shielded)
         return prepared, shield(tools)
@@ -225,6 +258,11 @@ class Omissions:
             if marker.text not in (trained_text if marker.must_be_trained else whole_text):
                 findings.add(marker.finding)
         return frozenset(findings)
+
+
+def _texts_in(message: ChatMessage) -> list[str]:
+    """The texts between a message's images, or all its content."""
+    return message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
 
 
 def _with_unmasked(example: Pieces, texts: list[str]) -> Pieces:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from nbtoolkit.common.files import JsonValue
 from nbtoolkit.data.chat.template import is_bare, wrapped
@@ -49,6 +49,8 @@ class RowKinds:
     """Whether such schemas get the wrapper. Runs of format 1 gave them to the template as they came."""
     labels: tuple[str, ...] = ()
     """The answers, if they are labels: short, and often given more than once or written like lost_card."""
+    image_size: int | None = None
+    """The size at which the rows' images are shown to the model. None without images, or until a plan has chosen it."""
 
     @property
     def thinks(self) -> bool:
@@ -93,6 +95,10 @@ class RowKinds:
             return cls(wraps_tools=False)
         kinds = cls(**fields)
         return replace(kinds, tools=tuple(kinds.tools), labels=tuple(kinds.labels))
+
+    def to_record(self) -> dict[str, JsonValue]:
+        """The "row_kinds" of a run.json. Only a run on images has an "image_size"."""
+        return {name: value for name, value in asdict(self).items() if name != "image_size" or value}
 
 
 def is_short(answer: str) -> bool:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import JsonValue
 from nbtoolkit.data.chat.tokenizer import fallback_template
+from nbtoolkit.data.images import IMAGE_MARK
 from nbtoolkit.data.messages import REASONING, THINK, THINK_END, ChatMessage, say, split_reasoning
 from nbtoolkit.data.records import to_json
 
@@ -111,8 +112,7 @@ class ChatTemplate:
 
     def render(self, messages: list[ChatMessage], tools: Tools, *, prompt: bool = False, **options: bool) -> str:
         """The conversation's text, followed by the generation prompt if `prompt` is set. May raise `Refused`."""
-        if self.takes_parts:
-            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        messages = [_as_parts(message) if self.takes_parts or "images" in message else message for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
@@ -267,6 +267,17 @@ class ReasoningForm:
         return text[:start] + block + text[start:].removeprefix(head[start:])
 
 
+def _as_parts(message: ChatMessage) -> ChatMessage:
+    """The message with its content as a list of text and image parts."""
+    if "images" not in message:
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    parts: list[dict[str, str]] = []
+    for text in re.split(f"({IMAGE_MARK})", message["content"]):
+        if text:
+            parts.append({"type": "image"} if text == IMAGE_MARK else {"type": "text", "text": text})
+    return {**message, "content": parts}
+
+
 # Tools and their calls
 
 
@@ -379,7 +390,7 @@ def _with_tools_as_text(messages: list[ChatMessage], tools: Tools) -> list[ChatM
         calls = [to_json(call["function"]) for call in message.get("tool_calls", [])]
         content = "\n".join(filter(None, [message["content"], *calls]))
         role = "user" if message["role"] == "tool" else message["role"]
-        other_fields = {key: message[key] for key in ("weight", "train", REASONING) if key in message}
+        other_fields = {key: message[key] for key in ("weight", "train", "images", REASONING) if key in message}
         as_text.append(say(role, content) | other_fields)
     return _with_neighbours_merged(as_text)
 
@@ -395,10 +406,18 @@ def _with_neighbours_merged(messages: list[ChatMessage]) -> list[ChatMessage]:
     merged: list[ChatMessage] = []
     for message in messages:
         if merged and merged[-1]["role"] == message["role"] and message["role"] in ("system", "user"):
-            merged[-1] = {**message, "content": f"{merged[-1]['content']}\n\n{message['content']}"}
+            merged[-1] = _merged(merged[-1], message)
         else:
             merged.append(message)
     return merged
+
+
+def _merged(first: ChatMessage, second: ChatMessage) -> ChatMessage:
+    images = [*first.get("images", ()), *second.get("images", ())]
+    if not images:
+        return {**second, "content": f"{first['content']}\n\n{second['content']}"}
+    texts = [one["content"] if "images" in one else one["content"].replace(IMAGE_MARK, "") for one in (first, second)]
+    return {**second, "content": "\n\n".join(texts), "images": images}
 
 
 # A template's source

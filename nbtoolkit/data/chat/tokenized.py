@@ -12,8 +12,8 @@ import hashlib
 import itertools
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,14 +21,17 @@ import numpy as np
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import joined, message_of, setting
 from nbtoolkit.data.chat.chat_format import ANSWER, ANSWER_PREFIX, CONTEXT, ChatFormat, Omissions, Pieces
+from nbtoolkit.data.chat.image_tokens import RowInputs
 from nbtoolkit.data.chat.row_kinds import RowKinds
 from nbtoolkit.data.chat.template import Refused, uses_tools
 from nbtoolkit.data.chat.tokenizer import BREAK
+from nbtoolkit.data.images import images_in
 from nbtoolkit.data.messages import is_answer
 from nbtoolkit.data.records import counted
 from nbtoolkit.data.report import Report, TokenCounts, content_findings
 from nbtoolkit.data.rows import Data
 from nbtoolkit.events import Listener, Progress, ignore
+from nbtoolkit.pretrained.processors import Processors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,36 +41,6 @@ _TOKENIZERS_KEPT = 2
 # The tokenizer gets up to about so much at once.
 _BATCH_SEQUENCES = 500
 _BATCH_CHARACTERS = 1_000_000
-
-
-@dataclass(frozen=True, eq=False)
-class RowInputs:
-    """What the model's forward needs for a row besides its token ids, by the names of the forward's arguments.
-
-    Rows that must stay in one micro-batch, such as the two sides of a pair, need the same names.
-    """
-
-    per_token: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Arrays of (tokens, ...), such as `token_type_ids`. They are cut and padded as the ids are."""
-    per_row: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """Other arrays, such as `pixel_values`. Those of a micro-batch's rows are concatenated along the first axis."""
-
-    def __bool__(self) -> bool:
-        return bool(self.per_token or self.per_row)
-
-    @property
-    def names(self) -> frozenset[str]:
-        return frozenset([*self.per_token, *self.per_row])
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """Equal for equal inputs. It is computed once, so the arrays must not change."""
-        digest = hashlib.sha256()
-        for kind, arrays in (("per_token", self.per_token), ("per_row", self.per_row)):
-            for name in sorted(arrays):
-                digest.update(f"{kind} {name} {arrays[name].dtype.str} {arrays[name].shape}".encode())
-                digest.update(arrays[name].tobytes())
-        return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +58,13 @@ class Row:
         """The digest of `inputs`, or "" without any. Equal ids mean equal hidden states only if this is equal too."""
         return self.inputs.digest if self.inputs else ""
 
+    @property
+    def position_shift(self) -> int:
+        """What to add to the index of a token that follows this row, for its rotary position."""
+        return self.inputs.position_shift if self.inputs else 0
+
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.input_ids, self.trained))
-
-
-InputsFor = Callable[[int, np.ndarray], RowInputs | None]
-"""Gives an example's inputs, from the index of its row in the data and its token ids."""
 
 
 def tokenize(
@@ -101,7 +75,7 @@ def tokenize(
     context: int | None,
     progress: Listener = ignore,
     kinds: RowKinds | None = None,
-    inputs_for: InputsFor | None = None,
+    processors: Processors | None = None,
 ) -> Tokenized:
     """Tokenise `data`, and mark the tokens to train on. Only the first call for a tokenizer is slow.
 
@@ -109,13 +83,13 @@ def tokenize(
         max_length: The most tokens of an example, or "auto" for the longest row that the model can read.
         context: The most tokens that the model reads, if it has a limit.
         kinds: Those of the training rows, if `data` is other rows.
-        inputs_for: Gives each `Row` its `inputs`. It is asked whenever an example is read.
+        processors: Those of the model, which rows with images need.
     """
     _check_max_length(max_length, context)
     kinds = kinds or data.kinds
-    corpus = _cached_corpus(data, tokenizer, kinds, progress)
+    corpus = _cached_corpus(data, tokenizer, kinds, processors if data.images else None, progress)
     limit, reason = _resolve_max_length(max_length, context, longest=int(corpus.lengths.max(initial=2)))
-    tokenized = Tokenized(data, corpus, limit, reason, len(kinds.labels), inputs_for)
+    tokenized = Tokenized(data, corpus, limit, reason, len(kinds.labels))
     if not len(tokenized):
         raise _nothing_to_train_on(data, tokenized.report, is_at_context=limit == context)
     return tokenized
@@ -134,17 +108,10 @@ class Tokenized:
         report: What was cut or left out.
     """
 
-    def __init__(
-        self,
-        data: Data,
-        corpus: Corpus,
-        max_length: int,
-        max_length_reason: str,
-        label_count: int,
-        inputs_for: InputsFor | None = None,
-    ) -> None:
+    def __init__(self, data: Data, corpus: Corpus, max_length: int, max_length_reason: str, label_count: int) -> None:
         self._corpus = corpus
-        self._inputs_for = inputs_for
+        self._data = data
+        self.has_images = corpus.image_tokens is not None
         self.max_length = max_length
         self.max_length_reason = max_length_reason
         self.label_count = label_count
@@ -167,8 +134,10 @@ class Tokenized:
         input_ids = self._corpus.ids[span].astype(np.int64)
         trained = self._corpus.parts[span] != CONTEXT
         trained[0] = False
-        inputs = self._inputs_for(int(self.source_rows[index]), input_ids) if self._inputs_for else None
-        return Row(input_ids, trained, inputs)
+        if self._corpus.image_tokens is None:
+            return Row(input_ids, trained)
+        images = images_in(self._data[int(self.source_rows[index])].get("messages", ()))
+        return Row(input_ids, trained, self._corpus.image_tokens.inputs(input_ids, images))
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -195,7 +164,7 @@ class Tokenized:
             digest.update(ids[start:end].data)
             parts = self._corpus.parts[start + 1 : end]
             digest.update(((parts != CONTEXT) & (parts != ANSWER_PREFIX)).data)
-            if self._inputs_for:
+            if self.has_images:
                 digest.update(self[index].inputs_digest.encode())
         return digest.hexdigest()
 
@@ -267,6 +236,9 @@ def _cut_to_windows(corpus: Corpus, max_length: int) -> _Windows:
             is_in_answer = corpus.parts[last_kept : corpus.starts[sequence + 1]] == ANSWER
             begins_answer = is_in_answer[1:] & ~is_in_answer[:-1]
             answers_cut_off += int(np.count_nonzero(begins_answer))
+        if corpus.image_tokens and trained_counts[window]:
+            # What follows the last target teaches nothing. Without it, no image is cut in two.
+            lengths[window] = np.flatnonzero(corpus.parts[start : start + lengths[window]])[-1] + 1
     return _Windows(sequences, starts, lengths, trained_counts, per_sequence, answers_cut_off)
 
 
@@ -291,6 +263,7 @@ class Corpus:
     """
 
     def __init__(self, data: Data, chat: ChatFormat, progress: Listener) -> None:
+        self.image_tokens = chat.image_tokens
         self.refusal = ""
         self.answers = 0
         self.refused_answers = 0
@@ -423,7 +396,9 @@ def _nothing_to_train_on(data: Data, report: Report, *, is_at_context: bool) -> 
     return ToolkitError(joined(" ", [problem, *report.warnings()[:-1], advice]))
 
 
-def _cached_corpus(data: Data, tokenizer: PreTrainedTokenizerBase, kinds: RowKinds, progress: Listener) -> Corpus:
+def _cached_corpus(
+    data: Data, tokenizer: PreTrainedTokenizerBase, kinds: RowKinds, processors: Processors | None, progress: Listener
+) -> Corpus:
     """The data's Corpus for this tokenizer, from the data's cache if it is there.
 
     The cache's key is equal for two loads of one tokenizer, and changes with its template or tokens.
@@ -434,9 +409,10 @@ def _cached_corpus(data: Data, tokenizer: PreTrainedTokenizerBase, kinds: RowKin
         kinds.reasoning,
         kinds.calls,
         kinds.wraps_tools,
+        (processors, kinds.image_size) if processors else None,
     )
     key = f"{settings}{_rules_digest(tokenizer, repr(tokenizer.added_tokens_decoder))}"
-    corpus = data.token_cache.pop(key, None) or Corpus(data, ChatFormat(tokenizer, kinds), progress)
+    corpus = data.token_cache.pop(key, None) or Corpus(data, ChatFormat(tokenizer, kinds, processors), progress)
     oldest_first = [*data.token_cache.items(), (key, corpus)]
     data.token_cache = dict(oldest_first[-_TOKENIZERS_KEPT:])
     return corpus
