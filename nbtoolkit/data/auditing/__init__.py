@@ -99,9 +99,11 @@ class _Auditor:
         shared_system = train.usual_system if test_system in train.system_prompts else test_system
         self._test_rows = texts_of(self._test, shared_system, reversed(templates))
 
-        answers = [row.answer.strip() for row in self._rows]
-        has_labels = RowKinds.of({"messages": [say("assistant", answer)]} for answer in answers).labels
-        self._labels = {index: answer for index, answer in enumerate(answers) if has_labels and is_short(answer)}
+        # Rewordings repeat an answer about a document, which does not make it a label.
+        passages = [source and source.passage for source in train.provenance]
+        answers = {index: row.answer.strip() for index, row in enumerate(self._rows) if not passages[index]}
+        has_labels = RowKinds.of({"messages": [say("assistant", answer)]} for answer in answers.values()).labels
+        self._labels = {index: answer for index, answer in answers.items() if has_labels and is_short(answer)}
         # A model puts a record together from its fields, so one that is rare, or near another, is no fault.
         given = Counter(self._labels.values())
         records = {label: label for label in given if record_in(label)}
