@@ -4,15 +4,17 @@ python -m benchmarks.synthesis gguf teacher.gguf
 llama-server -m teacher.gguf --port 8080 -np 4 -c 8192 --jinja
 python -m benchmarks.synthesis rows|train|judge --url http://127.0.0.1:8080/v1
 
-A piece stops after --minutes, and the same command continues it. The handbook and the questions are model-written.
+After an interrupt, the same command continues a piece. The handbook and the questions are model-written.
+Notebook 9 makes the same rows, so it can take the teacher's answers from here:
+
+TEACHER_URL=http://127.0.0.1:8080/v1 python scripts/run_notebook.py --save notebooks/09_*.ipynb \\
+    --teacher-answers build/synthesis/teacher-answers
 """
 
 from __future__ import annotations
 
 import argparse
 import csv
-import json
-import signal
 import tempfile
 import time
 from pathlib import Path
@@ -106,30 +108,18 @@ def main() -> None:
     parser.add_argument("piece", choices=pieces)
     parser.add_argument("file", nargs="?", default="teacher.gguf", help="for gguf")
     parser.add_argument("--url", default="http://127.0.0.1:8080/v1")
-    parser.add_argument("--model", default="SmolLM2-1.7B-Instruct", help="the teacher's name on that server")
+    parser.add_argument("--model", default=TEACHER, help="the teacher's name on that server")
     parser.add_argument("--key-variable")
     parser.add_argument("--concurrency", type=int, default=4)
     parser.add_argument("--rows", type=int)
     parser.add_argument("--student", default=EXAMPLE)
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--folder", type=Path, default=Path("build/synthesis"))
-    parser.add_argument("--minutes", type=float, default=9.3)
     args = parser.parse_args()
 
     args.folder.mkdir(parents=True, exist_ok=True)
-    if args.piece != "gguf":  # That one cannot be continued.
-        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-        signal.setitimer(signal.ITIMER_REAL, 60 * args.minutes)
-    began = time.monotonic()
-    try:
-        pieces[args.piece](args)
-    except KeyboardInterrupt:
-        print("Not finished: run the same command again.")
-    file = args.folder / "seconds.json"
-    seconds = json.loads(file.read_text()) if file.exists() else {}
-    seconds[args.piece] = seconds.get(args.piece, 0) + round(time.monotonic() - began)
-    file.write_text(json.dumps(seconds))
-    print(f"Seconds so far: {seconds}")
+    pieces[args.piece](args)
+    print(f"This took {time.process_time():.0f} s of processor time, beside the server's.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import sys
@@ -56,11 +57,14 @@ def make_static(notebook: NotebookNode, working_folder: Path) -> None:
                 texts[kind] = tidied(texts[kind], working_folder)
 
 
-def run_and_save(path: Path) -> None:
+def run_and_save(path: Path, teacher_answers: Path | None = None) -> None:
     """Run a notebook in an empty folder, so that it finds no earlier run or picks, and store its outputs in it."""
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as empty:
         folder = Path(empty).resolve()
+        if teacher_answers:
+            (folder / "runs").mkdir()
+            (folder / "runs" / "teacher-answers").symlink_to(teacher_answers.resolve(strict=True))
         client = NotebookClient(
             notebook, resources={"metadata": {"path": str(folder)}}, record_timing=False, coalesce_streams=True
         )
@@ -80,10 +84,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
     parser.add_argument("--save", action="store_true", help="run it in an empty folder, and store its outputs in it")
+    parser.add_argument("--teacher-answers", type=Path, help="with --save, a folder of kept answers to use and add to")
     args = parser.parse_args()
     if not args.path.is_file():
         parser.error(f"There is no notebook {args.path}.")
-    run = run_and_save if args.save else run_and_print
+    run = functools.partial(run_and_save, teacher_answers=args.teacher_answers) if args.save else run_and_print
     try:
         run(args.path)
     except CellExecutionError as error:
