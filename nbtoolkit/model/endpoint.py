@@ -128,12 +128,6 @@ class Endpoint:
         positive("timeout", self.timeout)
         count("retries", self.retries, least=0)
 
-    def answer(self, conversations: Sequence[Conversation], limits: Sequence[int], progress: Listener) -> list[Answer]:
-        """The likeliest answer to each conversation. One that fails gets a `NoAnswer`, unless all of them do."""
-        answers = self.ask(list(map(Query, conversations, limits)), progress)
-        check_failures(answers, progress)
-        return answers
-
     def ask(
         self,
         queries: Sequence[Query],

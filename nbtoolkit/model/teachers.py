@@ -46,11 +46,11 @@ _CANNOT_TAKE = "A prompt is too long for the model, or its chat template refuses
 
 
 class Cost(NamedTuple):
-    """The size of a job: its requests, about how many tokens they hold, and the most that their answers may have."""
+    """The size of a job: its requests, the characters in them, and the most tokens that their answers may have."""
 
-    requests: float = 0
-    read: float = 0
-    written: float = 0
+    requests: int = 0
+    characters: int = 0
+    written: int = 0
 
 
 class Teacher:
@@ -81,6 +81,7 @@ class Teacher:
         folder = None if output_dir is None else user_path(output_dir, "a folder") / ANSWERS_FOLDER / self.digest
         self._kept = _KeptAnswers(folder)
         self._has_answered = False
+        self._announced_requests = 0  # Those that are still to be made.
         self._uses_adapter = adapter
         self._is_reserved = is_reserved
 
@@ -96,12 +97,12 @@ class Teacher:
         manner: Manner | list[Manner] = Manner(),  # noqa: B008 (it is a tuple)
         *,
         task: str = "Generating",
-        then: Cost | None = Cost(),  # noqa: B008
+        then: Cost = Cost(),  # noqa: B008
     ) -> list[Answer]:
         """The answer to each conversation. Under a schema, its `content` fits unless it is empty or `was_cut`.
 
         A request that fails gets a `NoAnswer`. It raises if the teacher has not given any answer at all. `task` is the
-        progress bar's title. `then` is what each request leads to, for the note on a long job; None leaves that out.
+        progress bar's title. `then` is the most that these requests lead to, for the note on a long job.
         """
         manners = manner if isinstance(manner, list) else itertools.repeat(manner)
         queries = list(map(Query, conversations, limits, manners))
@@ -129,7 +130,7 @@ class Teacher:
         answers = self.ask(asked, [limit] * len(asked), progress, manner, task=task)
         return list(map(_label_in, answers))
 
-    def _kept_or_asked(self, queries: list[Query], progress: Listener, task: str, then: Cost | None) -> list[Answer]:
+    def _kept_or_asked(self, queries: list[Query], progress: Listener, task: str, then: Cost) -> list[Answer]:
         keys = list(map(_key_of, queries))
         known = self._kept.answers
         place_of = {key: place for place, key in enumerate(dict.fromkeys(keys))}
@@ -144,8 +145,7 @@ class Teacher:
         if missing:
             asked = list(missing.values())
             places = [place_of[key] for key in missing]
-            if then is not None:
-                self.announce(asked, then, progress)
+            self.announce(asked, then, progress)
             with self._kept.adding() as add:
                 new = self._ask(asked, places, under_title, lambda at, answer: add(missing_keys[at], answer))
             known = known | dict(zip(missing, new, strict=True))
@@ -161,17 +161,18 @@ class Teacher:
         return _ask_model(self.source, self._uses_adapter, self._is_reserved, queries, progress, keep)
 
     def announce(self, queries: list[Query], then: Cost, progress: Listener) -> None:
-        """Say how large a job is, unless it is short."""
-        requests = round(len(queries) * (1 + then.requests))
-        characters = sum(len(message["content"]) for query in queries for message in query.conversation.messages)
-        read = characters / CHARACTERS_PER_TOKEN + len(queries) * then.read
-        written = sum(query.limit + then.written for query in queries)
-        where = f" at {self.source.url}" if isinstance(self.source, Endpoint) else ""
-        about = "about " if then.requests else ""
-        size = f"{about}{requests:,} requests to {self.name}{where}"
-        tokens = f"about {round(read, -1):,.0f} tokens to read and up to {written:,.0f} to write"
-        if requests >= _LONG_JOB:
+        """Say how large a job is, unless it is short, or within what an earlier note has announced."""
+        requests = len(queries) + then.requests
+        if requests > self._announced_requests and requests >= _LONG_JOB:
+            texts = [message["content"] for query in queries for message in query.conversation.messages]
+            read = (sum(map(len, texts)) + then.characters) / CHARACTERS_PER_TOKEN
+            written = sum(query.limit for query in queries) + then.written
+            where = f" at {self.source.url}" if isinstance(self.source, Endpoint) else ""
+            size = f"{'up to ' if then.requests else ''}{requests:,} requests to {self.name}{where}"
+            tokens = f"about {round(read, -1):,.0f} tokens to read and up to {written:,} to write"
             progress(Note(f"This takes {size}, with {tokens}."))
+            self._announced_requests = requests
+        self._announced_requests -= len(queries)
 
 
 def object_schema(**properties: object) -> dict[str, object]:

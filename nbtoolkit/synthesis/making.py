@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from nbtoolkit.common.errors import ToolkitError, count, not_one_of, one_of
-from nbtoolkit.common.files import PathLike, user_path
+from nbtoolkit.common.files import JsonObject, PathLike, user_path
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data import Data, load_data
 from nbtoolkit.data.chat.row_kinds import RowDict, is_short
@@ -28,9 +28,9 @@ from nbtoolkit.model.generation import Conversation
 from nbtoolkit.model.labels import listed_labels
 from nbtoolkit.model.teachers import Teacher
 from nbtoolkit.synthesis.passages import Excerpt, read_documents
-from nbtoolkit.synthesis.sifting import Sieve, groups_of
+from nbtoolkit.synthesis.sifting import Pair, Sieve, groups_of
 from nbtoolkit.synthesis.sources import documents_in, rows_in
-from nbtoolkit.synthesis.writing import Pair, Writer
+from nbtoolkit.synthesis.writing import Writer
 
 KINDS = ("auto", "documents", "prompts", "examples")
 _READING_OPTIONS = {"prompt", "response", "system", "on_error", "encoding", "ignore", "parse_chat", "image"}
@@ -43,14 +43,6 @@ class _Made(NamedTuple):
 
     records: list[RowDict]
     places: list[str]
-
-
-class _Wording(NamedTuple):
-    """One way to ask a pair's question. The first has rank 0."""
-
-    rank: int
-    pair_index: int
-    question: str
 
 
 class Order:
@@ -96,7 +88,7 @@ class Order:
             made = self._answered(writer)
         elif self._kind == "documents":
             pairs = writer.from_passages({excerpt: [] for excerpt in self._excerpts}, self._rows)
-            made = self._as_records(pairs, self._rows, writer.teacher.name)
+            made = self._as_records(pairs, writer.teacher.name)
         else:
             made = self._like_the_examples(writer)
         self._report(len(made.records), writer)
@@ -152,17 +144,15 @@ class Order:
                 break
         written |= self._good_answers(waiting, writer)
 
-        questions = [self._question_in(rows[index]) for index in written]
-        answers = [message["content"] for message in written.values()]
-        groups = dict(zip(written, _group_names(questions, answers), strict=True))
+        pairs = [Pair(self._question_in(rows[index]), answer["content"]) for index, answer in written.items()]
+        marks = dict(zip(written, _marks(pairs, writer.teacher.name, are_labels=bool(self._labels)), strict=True))
         indices = sorted([*with_own_answer, *written])
         kept = self._given.rows_at(indices)
         records = list(kept.records())
         for index, record in zip(indices, records, strict=True):
             if index in written:
-                mark = Provenance(writer.teacher.name, group=groups[index])
                 record["messages"] = [*_prompt_of(rows[index]), written[index]]
-                record[EXTRAS] = record.get(EXTRAS, {}) | mark.as_extras()
+                record[EXTRAS] = record.get(EXTRAS, {}) | marks[index]
         return _Made(records, list(map(str, kept.places)))
 
     def _good_answers(self, rows: dict[int, RowDict], writer: Writer) -> dict[int, ChatMessage]:
@@ -193,48 +183,39 @@ class Order:
     # Examples and documents
 
     def _like_the_examples(self, writer: Writer) -> _Made:
-        """New rows alone. Examples that each have a context, as InstructLab's knowledge has, keep to those contexts."""
+        """New rows alone. Examples with a context, such as InstructLab's knowledge, give rows about that context."""
         given = self._given
         if any(images_in(row["messages"]) for row in given):
             raise ToolkitError("A teacher cannot make new images. Give the images without answers, to have those made.")
         if given.multi_turn or given.kinds.calls or not self._all_have_answers:
             raise ToolkitError("Each example must be one prompt with its answer, without tool calls. Give only such.")
-        seeds = [Pair(row["messages"][-2]["content"], row["messages"][-1]["content"]) for row in given]
         template = given.origin.prompt_template
-        if template and "context" in template.context and all("\n\n" in seed.question for seed in seeds):
-            return self._about_their_contexts(seeds, writer)
-        for seed in seeds:
-            writer.sieve.note_seed(seed.question, seed.answer)
-        labels = given.kinds.labels if all(is_short(seed.answer) for seed in seeds) else ()
-        rows = self._rows or _USUAL_EXAMPLES
-        return self._as_records(writer.from_seeds(seeds, labels, rows), rows, writer.teacher.name)
-
-    def _about_their_contexts(self, seeds: list[Pair], writer: Writer) -> _Made:
+        has_contexts = template is not None and "context" in template.context
         asked: dict[Excerpt, list[str]] = {}
-        for seed, place in zip(seeds, self._given.places, strict=True):
-            question, _, context = seed.question.partition("\n\n")
-            excerpt = Excerpt(os.path.basename(place.source), page=None, heading=None, passage=context)
-            asked.setdefault(excerpt, []).append(question)
-            writer.sieve.note_seed(question, seed.answer)
-        return self._as_records(writer.from_passages(asked, self._rows), self._rows, writer.teacher.name)
+        plain: list[Pair] = []
+        for row, place in zip(given, given.places, strict=True):
+            prompt, answer = (message["content"] for message in row["messages"][-2:])
+            question, _, context = prompt.partition("\n\n") if has_contexts else (prompt, "", "")
+            writer.sieve.note_seed(Pair(question, answer))
+            if context:
+                asked.setdefault(Excerpt(os.path.basename(place.source), None, None, context), []).append(question)
+            else:
+                plain.append(Pair(question, answer))
 
-    def _as_records(self, pairs: list[Pair], most: int | None, teacher: str) -> _Made:
-        """A row for each wording of each pair."""
-        wordings = _wordings(pairs, most)
-        links = [(row - 1, row) for row, wording in enumerate(wordings) if wording.rank > 0]
-        questions = [wording.question for wording in wordings]
-        answers = [pairs[wording.pair_index].answer for wording in wordings]
+        # Each kind of example gets its share of the rows.
+        plain_rows = round((self._rows or _USUAL_EXAMPLES) * len(plain) / len(given))
+        labels = given.kinds.labels if all(is_short(seed.answer) for seed in plain) else ()
+        pairs = writer.from_passages(asked, self._rows and self._rows - plain_rows) if asked else []
+        pairs += writer.from_seeds(plain, labels, plain_rows) if plain_rows else []
+        return self._as_records(pairs, writer.teacher.name, are_labels=bool(labels) and not asked)
+
+    def _as_records(self, pairs: list[Pair], teacher: str, *, are_labels: bool = False) -> _Made:
         system = [say("system", self._system)] if self._system else []
         made = _Made([], [])
-        for wording, group in zip(wordings, _group_names(questions, answers, links), strict=True):
-            pair = pairs[wording.pair_index]
-            prompt = wording.question
-            if pair.excerpt and self._kind == "examples":
-                prompt += f"\n\n{pair.excerpt.passage}"
-            messages = [*system, say("user", prompt), say("assistant", pair.answer)]
-            source = pair.excerpt._asdict() if pair.excerpt else {}
-            mark = Provenance(teacher, **source, group=group)
-            made.records.append({"messages": messages, EXTRAS: mark.as_extras()})
+        for pair, mark in zip(pairs, _marks(pairs, teacher, are_labels=are_labels), strict=True):
+            context = f"\n\n{pair.excerpt.passage}" if pair.excerpt and self._kind == "examples" else ""
+            messages = [*system, say("user", pair.question + context), say("assistant", pair.answer)]
+            made.records.append({"messages": messages, EXTRAS: mark})
             made.places.append(pair.excerpt.place if pair.excerpt else f"the list, row {len(made.places)}")
         return made
 
@@ -256,16 +237,11 @@ def _prompt_of(row: RowDict) -> list[ChatMessage]:
     return messages[: prompt_end(messages)]
 
 
-def _wordings(pairs: list[Pair], most: int | None) -> list[_Wording]:
-    """The wordings, pair by pair. Where there are too many, the rewordings go before any question does."""
-    wordings = []
-    for index, pair in enumerate(pairs):
-        wordings += [_Wording(rank, index, question) for rank, question in enumerate(pair.wordings)]
-    by_rank = sorted(wordings, key=lambda wording: wording.rank)
-    return sorted(by_rank[:most], key=lambda wording: wording.pair_index)
-
-
-def _group_names(questions: list[str], answers: list[str], links: Sequence[tuple[int, int]] = ()) -> list[str]:
-    """Each question's group. Its name comes from its first question, so that groups stay apart in mixed data sets."""
-    digests = [digest(questions[first]) for first in groups_of(questions, answers, links)]
-    return [f"{number % 16**_GROUP_NAME_DIGITS:0{_GROUP_NAME_DIGITS}x}" for number in digests]
+def _marks(pairs: list[Pair], teacher: str, *, are_labels: bool) -> list[JsonObject]:
+    """Each pair's provenance. A group is named after its first question, so that groups stay apart in mixed data."""
+    marks = []
+    for pair, first in zip(pairs, groups_of(pairs, are_labels=are_labels), strict=True):
+        group = f"{digest(pairs[first].question) % 16**_GROUP_NAME_DIGITS:0{_GROUP_NAME_DIGITS}x}"
+        source = pair.excerpt._asdict() if pair.excerpt else {}
+        marks.append(Provenance(teacher, **source, group=group).as_extras())
+    return marks

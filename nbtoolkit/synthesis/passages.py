@@ -30,6 +30,7 @@ _FRONT_MATTER = re.compile(r"\A---\n\w+:.*?\n---\n", re.DOTALL)
 _COMMENT = re.compile(r"^<!--.*?-->", re.DOTALL | re.MULTILINE)
 # Google Docs and many editors put a picture's bytes into the Markdown, in a link or on a line of its own.
 _EMBEDDED_FILE = re.compile(r"(?:^\[[^\]\n]+\]: *<?)?data:[\w/+.-]+;base64,[\w+/=]+>?", re.MULTILINE)
+_TABLE = re.compile(r"^(?P<header>(?=.*\|).*\n(?=.*\|)(?=.*-)[ :|-]+\n)(?:(?=.*\|).*\n?)+", re.MULTILINE)
 
 
 class Excerpt(NamedTuple):
@@ -39,6 +40,10 @@ class Excerpt(NamedTuple):
     page: int | None
     heading: str | None
     passage: str
+
+    @property
+    def title(self) -> str:
+        return self.heading or self.file
 
     @property
     def place(self) -> str:
@@ -51,9 +56,6 @@ def read_documents(files: list[Path], reading: Reading) -> list[Excerpt]:
     for ending in {file.suffix.lower() for file in files}:
         for package in ("semantic-text-splitter", "markdown-it-py", *_PACKAGES.get(ending, ())):
             features.require(package, f"Reading {ending} documents")
-    from semantic_text_splitter import MarkdownSplitter
-
-    splitter = MarkdownSplitter(_PASSAGE_CHARACTERS)
     root = os.path.commonpath([file.absolute().parent for file in files])  # The rows name no private folder.
     excerpts: dict[tuple[str | None, str], Excerpt] = {}
     for file in files:
@@ -67,7 +69,7 @@ def read_documents(files: list[Path], reading: Reading) -> list[Excerpt]:
         found = [
             Excerpt(name, page, heading, passage)
             for page, heading, text in sections
-            for passage in splitter.chunks(_valid(text))
+            for passage in _passages(_valid(text))
             if _says_something(passage, heading)
         ]
         if not found:
@@ -77,6 +79,17 @@ def read_documents(files: list[Path], reading: Reading) -> list[Excerpt]:
     if not excerpts:
         raise ToolkitError("There is no text to ask about. " + " ".join(reading.notes))
     return list(excerpts.values())
+
+
+def _passages(text: str) -> Iterator[str]:
+    """The text in pieces. One that begins within a table gets that table's header, which says what the cells are."""
+    from semantic_text_splitter import MarkdownSplitter
+
+    tables = list(_TABLE.finditer(text))
+    for start, passage in MarkdownSplitter(_PASSAGE_CHARACTERS).chunk_indices(text):
+        header = next((table["header"] for table in tables if table.end("header") <= start < table.end()), "")
+        if not any(passage == table["header"].strip() for table in tables):
+            yield header + passage
 
 
 def _pages(file: Path, name: str, reading: Reading) -> Iterator[tuple[int | None, str | None, str]]:
@@ -154,7 +167,11 @@ def _as_markdown(file: Path, reading: Reading) -> str:
     for element in page.select("script, style, title, nav, footer, template, noscript, svg, [hidden]"):
         element.extract()
     converter = MarkdownConverter(
-        heading_style="atx", strip=["a", "img"], escape_underscores=False, escape_asterisks=False
+        heading_style="atx",
+        strip=["a", "img"],
+        escape_underscores=False,
+        escape_asterisks=False,
+        table_infer_header=True,  # Word's tables seldom mark theirs.
     )
     return converter.convert_soup(page)
 

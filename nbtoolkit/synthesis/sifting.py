@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from nbtoolkit.data.auditing.near_copies import near_copies
 from nbtoolkit.data.auditing.spelling import key_of, tokens_of
 from nbtoolkit.data.chat.answers import Answer
 from nbtoolkit.data.splitting import components
 from nbtoolkit.model.endpoint import NoAnswer
+from nbtoolkit.synthesis.passages import Excerpt
 
 QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 _I_CANNOT = r"\bI(?: am|'m)? (?:can ?not|can't|won't|will not|unable to|not able to|must decline to)"
@@ -39,6 +41,13 @@ _OPENING_CHARACTERS = 120
 # Words are compared by so many letters, which passes over most endings.
 _STEM = 5
 _SHORT_WORD = 3
+# Words that tell nothing of what a text is about. In other languages, every word counts.
+_FUNCTION_WORDS = frozenset(
+    "a an the this that these those it its they their there he she his her i me my we our you your is are was were "  # noqa: SIM905
+    "be been do does did has have had can could must shall should will would and or but if so as at by for from "
+    "in into of on to with about what which who whom whose when where why how much many name "
+    "named called yes no".split()
+)
 _LEAST_SHARE_IN_PASSAGE = 0.5
 _WORD_WITHIN_A_SENTENCE = re.compile(r"(?<=[\w,] )\w+")
 # In German, which writes each noun with a capital, these words show that a capital is no sign of a name.
@@ -52,8 +61,18 @@ _NEIGHBOURS = 20
 _RAREST_WORDS = 3
 # A word is a template's if more than half of the questions have it, and more than so many.
 _MOST_REWORDINGS = 8
+# Two answers that have so many words in common are not alike by chance.
+_LONG_ANSWER_WORDS = 4
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
 _DIGITS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
+
+
+class Pair(NamedTuple):
+    question: str
+    answer: str
+    excerpt: Excerpt | None = None
+    rewords: str | None = None
+    """The question that this one asks in other words."""
 
 
 class Sieve:
@@ -92,20 +111,16 @@ class Sieve:
             return self.drop("empty")
         return True
 
-    def is_answer_from(self, passage: str, question: str, answer: str) -> bool:
-        """Whether it is an answer, and one that this passage may support."""
-        if _NOT_IN_THE_PASSAGE.search(_opening(answer)):
+    def is_supportable(self, pair: Pair) -> bool:
+        """Whether a pair has an answer, and one that its passage may support."""
+        if _NOT_IN_THE_PASSAGE.search(_opening(pair.answer)):
             return self.drop("refused")
-        if not self.is_answer(answer):
-            return False
-        if not could_be_from(passage, question, answer):
-            return self.drop("unsupported")
-        return True
+        return self.is_answer(pair.answer) and (could_be_from_its_passage(pair) or self.drop("unsupported"))
 
-    def note_seed(self, question: str, answer: str) -> None:
+    def note_seed(self, seed: Pair) -> None:
         """Take a seed's question as asked. If a seed declines to answer, so may the new rows."""
-        self._questions.add(key_of(tokens_of(question)))
-        self._seeds_refuse |= bool(_REFUSAL.search(_opening(answer)))
+        self._questions.add(key_of(tokens_of(seed.question)))
+        self._seeds_refuse |= bool(_REFUSAL.search(_opening(seed.answer)))
 
     def is_new(self, question: str) -> bool:
         """Whether a question differs from the earlier ones in more than case, spacing and punctuation."""
@@ -122,20 +137,37 @@ def _opening(text: str) -> str:
     return text.replace("\u2019", "'").strip()[:_OPENING_CHARACTERS]
 
 
-def could_be_from(passage: str, question: str, answer: str) -> bool:
-    """Whether the passage has each number and name of an answer, and half of the words that the question lacks.
+def could_be_from_its_passage(pair: Pair) -> bool:
+    """Whether the passage has the question's subject, the answer's numbers and names, and half of its other words.
 
-    This catches inventions that a small teacher would confirm. What a passage's own words say wrongly is left to it.
+    This catches inventions that a small teacher would confirm, and a heading that it gives for an answer.
     """
-    known = _stems(passage)
+    question, answer, excerpt, _ = pair
+    assert excerpt is not None
+    title, passage = excerpt.title, excerpt.passage
+    known = _stems(f"{title} {passage}")
     particulars = _numbers(answer)
     if len(set(_GERMAN_WORDS.findall(passage))) < _LEAST_GERMAN_WORDS:
         particulars |= _names(answer)
-    if not particulars <= known:
+    subject = _content(question) - _numbers(question)
+    is_about_another_subject = len(subject) > 1 and not subject & known
+    added = _content(answer) - _content(question)
+    is_only_the_title = bool(added) and added <= _stems(title) - _stems(passage)
+    if is_about_another_subject or is_only_the_title or not particulars <= known:
         return False
-    added = _stems(answer) - _stems(question)
     telling = {stem for stem in added if len(stem) > _SHORT_WORD or not stem.isascii()}
     return len(telling & known) >= _LEAST_SHARE_IN_PASSAGE * len(telling)
+
+
+def answers_agree(question: str, first: str, second: str) -> bool:
+    """Whether two answers add the same to a question: a number if both have one, and most words of the shorter."""
+    shorter, longer = sorted((_content(answer) - _content(question) for answer in (first, second)), key=len)
+    numbers = [_numbers(answer) - _numbers(question) for answer in (first, second)]
+    if all(numbers) and numbers[0].isdisjoint(numbers[1]):
+        return False
+    if not shorter:  # One of them only affirms or denies.
+        return bool(second.strip()) and {"yes", "no"} != {*tokens_of(first)[:1], *tokens_of(second)[:1]}
+    return len(shorter & longer) > _LEAST_SHARED_WORDS * len(shorter)
 
 
 def asks_the_same(question: str, rewording: str) -> bool:
@@ -153,6 +185,10 @@ def _numbers(text: str) -> set[str]:
     return {stem for stem in _stems(_ONE_AS_A_WORD.sub("", text)) if stem[0].isdigit()}
 
 
+def _content(text: str) -> set[str]:
+    return {_stem(token) for token in set(tokens_of(text)) - _FUNCTION_WORDS}
+
+
 def _stems(text: str) -> set[str]:
     return set(map(_stem, tokens_of(text)))
 
@@ -162,38 +198,51 @@ def _stem(token: str) -> str:
     token = _DIGITS.get(token, token)
     if token[0].isdigit():
         return _THOUSANDS_COMMA_OR_ZERO_ENDING.sub("", token)
-    return token[:_STEM]
+    singular = token.removesuffix("s") if len(token) > _SHORT_WORD else token
+    return singular[:_STEM]
 
 
-def groups_of(questions: Sequence[str], answers: Sequence[str], links: Iterable[tuple[int, int]] = ()) -> list[int]:
-    """For each question, the first that it rewords: by `links`, as a near copy, or with like words and a like answer.
+def groups_of(pairs: Sequence[Pair], *, are_labels: bool = False) -> list[int]:
+    """For each pair, the first whose question it rewords: on request, as a near copy, or with a like answer.
 
-    No two of the questions may be equal.
+    Beside a like answer, one word or the passage in common is enough, and beside a long one nothing is needed. Many
+    unrelated questions have the same label, so those must share most words. No two of the questions may be equal.
     """
-    pairs = [(copy.first, copy.second) for copy in near_copies(list(map(tokens_of, questions)))]
-    asked = _without_template(list(map(_stems, questions)))
-    answered = list(map(_stems, answers))
-    numbers = list(map(_numbers, questions))
-    for first, second in _sharing_a_rare_word(asked):
-        is_like_question = _are_alike(asked[first], asked[second]) and numbers[first] == numbers[second]
-        if is_like_question and _are_alike(answered[first], answered[second]):
-            pairs.append((first, second))
-    return components(len(questions), itertools.chain(links, pairs))
+    places = {pair.question: place for place, pair in enumerate(pairs)}
+    links = [(places[pair.rewords], place) for place, pair in enumerate(pairs) if pair.rewords]
+    links += [(copy.first, copy.second) for copy in near_copies([tokens_of(pair.question) for pair in pairs])]
+    asked = _own_words([pair.question for pair in pairs])
+    answered = _own_words(["" if are_labels else pair.answer for pair in pairs])
+    numbers = [_numbers(pair.question) for pair in pairs]
+
+    def ask_the_same(first: int, second: int) -> bool:
+        in_questions = asked[first] | asked[second]
+        added, other_added = answered[first] - in_questions, answered[second] - in_questions
+        if not _are_alike(added, other_added):
+            return pairs[first].answer == pairs[second].answer and _are_alike(asked[first], asked[second])
+        has_one_passage = pairs[first].excerpt is not None and pairs[first].excerpt == pairs[second].excerpt
+        return has_one_passage or bool(asked[first] & asked[second]) or len(added & other_added) >= _LONG_ANSWER_WORDS
+
+    for first, second in _sharing_a_rare_word(asked) | _sharing_a_rare_word(answered):
+        if numbers[first] == numbers[second] and ask_the_same(first, second):
+            links.append((first, second))
+    return components(len(pairs), links)
 
 
-def _without_template(questions: list[set[str]]) -> list[set[str]]:
-    """Each question's own words. An instruction that all of them have does not make them rewordings."""
-    counts = Counter(itertools.chain.from_iterable(questions))
-    most = max(_MOST_REWORDINGS, len(questions) / 2)
-    return [{stem for stem in stems if counts[stem] <= most} for stems in questions]
+def _own_words(texts: Sequence[str]) -> list[set[str]]:
+    """Each text's words, without those of an instruction or a greeting that most of them have."""
+    words = list(map(_content, texts))
+    counts = Counter(itertools.chain.from_iterable(words))
+    most = max(_MOST_REWORDINGS, len(texts) / 2)
+    return [{stem for stem in stems if counts[stem] <= most} for stems in words]
 
 
-def _sharing_a_rare_word(questions: list[set[str]]) -> set[tuple[int, int]]:
+def _sharing_a_rare_word(texts: list[set[str]]) -> set[tuple[int, int]]:
     """The pairs that are worth comparing. Comparing all would take too long for a large log."""
-    counts = Counter(itertools.chain.from_iterable(questions))
+    counts = Counter(itertools.chain.from_iterable(texts))
     having: dict[str, list[int]] = defaultdict(list)
     pairs: set[tuple[int, int]] = set()
-    for index, stems in enumerate(questions):
+    for index, stems in enumerate(texts):
         by_rarity = sorted((counts[stem], stem) for stem in stems if stem in having)
         for _, stem in by_rarity[:_RAREST_WORDS]:
             pairs.update((earlier, index) for earlier in having[stem][-_NEIGHBOURS:])

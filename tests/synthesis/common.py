@@ -17,7 +17,7 @@ def passage_in(asked):
 
 
 def teacher(asked):
-    """It asks for each sentence of a passage in turn, confirms all answers, and makes up numbered examples."""
+    """It asks for each sentence of a passage in turn, stands by its answers, and makes up numbered examples."""
     fields = asked.fields
     if "pairs" in fields:
         sentences = re.split(r"(?<=\.) ", " ".join(passage_in(asked).split()))
@@ -26,6 +26,12 @@ def teacher(asked):
         return {"pairs": list(itertools.islice(itertools.cycle(new), fields["pairs"]["minItems"]))}
     if "supported" in fields:
         return {"supported": True}
+    if "answer" in fields and "<passage>" in asked.prompt:
+        return {"answer": passage_in(asked)}
+    if "answer" in fields:
+        number = int(re.findall(r"Case (\d+)", asked.prompt)[-1])
+        labels = fields["answer"].get("enum", ["So it is."])
+        return {"answer": labels[(number // 5 - 1) % len(labels)]}
     if "rewordings" in fields:
         subject = asked.prompt.rpartition("What of ")[2][:-1]
         return {"rewordings": [f"Do you know whether {subject}?", f"Is it so that {subject}?"]}

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 import zipfile
 from collections import Counter
@@ -15,8 +16,8 @@ from nbtoolkit.data.provenance import Provenance
 from nbtoolkit.data.records import Reading
 from nbtoolkit.exporters.gguf import llama_cpp
 from nbtoolkit.model.teachers import ANSWERS_FOLDER, Teacher, object_schema
-from nbtoolkit.synthesis.passages import read_documents
-from nbtoolkit.synthesis.sifting import Sieve, asks_the_same, could_be_from, groups_of
+from nbtoolkit.synthesis.passages import Excerpt, read_documents
+from nbtoolkit.synthesis.sifting import Pair, Sieve, answers_agree, asks_the_same, could_be_from_its_passage, groups_of
 from tests import pipeline
 from tests.endpoints import Raw, completion, serving
 from tests.exporters.common import needs_llama_cpp
@@ -42,18 +43,32 @@ def texts(data):
     return [tuple(message["content"] for message in row["messages"]) for row in data]
 
 
-def write_pdf(path, *pages, has_picture=False):
-    from matplotlib.backends.backend_pdf import PdfPages
-    from matplotlib.figure import Figure
+def could_be_from(passage, question, answer):
+    return could_be_from_its_passage(Pair(question, answer, Excerpt("a.md", None, "Harbour > Prices", passage)))
 
-    with PdfPages(path) as file:
-        for text in pages:
-            figure = Figure()
-            figure.text(0, 0.5, text)
-            if has_picture or not text:
-                figure.add_axes((0, 0, 1, 1)).imshow([[0, 1]], aspect="auto")
-                figure.axes[0].set_axis_off()
-            file.savefig(figure)
+
+def groups(questions, answers, excerpt=None, **options):
+    return groups_of([Pair(*pair, excerpt) for pair in zip(questions, answers, strict=True)], **options)
+
+
+def write_pdf(path, *pages, has_picture=False):
+    """A page without text has a picture that fills it."""
+    picture = (
+        "<</Subtype/Image/Width 1/Height 1/ColorSpace/DeviceGray/BitsPerComponent 8/Length 1>>stream\nx\nendstream"
+    )
+    resources = "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>/XObject<</P 3 0 R>>>>"
+    kids = " ".join(f"{4 + 2 * number} 0 R" for number in range(len(pages)))
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>", picture]
+    for text in pages:
+        drawn = "q 600 0 0 800 0 0 cm /P Do Q " * (has_picture or not text) + f"BT /F 12 Tf 9 400 Td ({text}) Tj ET"
+        objects.append(f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 800]{resources}/Contents {len(objects) + 2} 0 R>>")
+        objects.append(f"<</Length {len(drawn)}>>stream\n{drawn}\nendstream")
+    content, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
+    for number, body in enumerate(objects, 1):
+        table += f"{len(content):010} 00000 n \n"
+        content += f"{number} 0 obj\n{body}\nendobj\n"
+    trailer = f"trailer\n<</Size {len(objects) + 1}/Root 1 0 R>>\nstartxref\n{len(content)}\n%%EOF\n"
+    Path(path).write_bytes((content + table + trailer).encode())
 
 
 def write_docx(path, **paragraphs):
@@ -112,29 +127,56 @@ def test_short_facts_and_paragraphs_above_a_rule_are_read_and_pictures_are_not()
     assert "c.pdf has no text" in " ".join(reading.notes)
 
 
+def test_each_passage_of_a_long_table_has_its_header():
+    cells = [(f"Pier {number}", f"{number} crowns") for number in range(150)]
+    lines = "".join(f"| {pier} | {fee} |\n" for pier, fee in cells)
+    Path("a.md").write_text(f"Fees are due.\n\n| Place | Fee |\n|---|--:|\n{lines}\n" + "Pay in cash. " * 90)
+    rows = "".join(f"<tr><td>{pier}</td><td>{fee}</td></tr>" for pier, fee in [("Place", "Fee"), *cells])
+    Path("b.html").write_text(f"<table>{rows}</table>")
+    for file in ("a.md", "b.html"):
+        passages = [each.passage for each in read_documents([Path(file)], Reading(bool))]
+        assert len(passages) > 2 and "".join(passages).count("crowns") == 150
+        assert all(text.count("| Place | Fee |") == ("crowns" in text) for text in passages)
+
+
 def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
-    Path("a.md").write_text("The ferry leaves at 9. The bus leaves at 11. " + "Both are on time. " * 6)
-    answers = ["The ferry leaves at 9.", "The ferry leaves at 8.", "The ferry leaves at 11.", "I cannot answer that."]
-    pairs = [{"question": f"According to the passage, when, take {n}?", "answer": a} for n, a in enumerate(answers)]
+    Path("a.md").write_text("# Timetable\nThe ferry leaves at 9. The bus leaves at 11. " + "Both are on time. " * 12)
+    answers = ["At 9.", "At 8.", "At 11.", "I cannot answer that.", "Timetable", "Not at 9."]
+    pairs = [{"question": f"According to the passage, ferry {n}?", "answer": a} for n, a in enumerate(answers)]
 
     def reply(asked):
-        if "rewordings" in asked.fields:
-            return {"rewordings": ["At what time, take 0?", "It is not known."]}
         if "pairs" in asked.fields:
             return {"pairs": [*pairs, pairs[0]]}
-        return (
-            {"supported": "Answer: The ferry leaves at 11" not in asked.prompt}
-            if "supported" in asked.fields
-            else teacher(asked)
-        )
+        if "rewordings" in asked.fields:
+            return {"rewordings": ["When is boat 0?", "When is bus 0?"]}
+        if "answer" in asked.fields:
+            return {"answer": "at 11" if "bus 0" in asked.prompt else "The ferry leaves at 9"}
+        return {"supported": "Not at" not in asked.prompt}
 
     server.reply = reply
     data = made(server, "a.md")
-    assert texts(data)[0] == ("When, take 0?", answers[0]) and {answer for _, answer in texts(data)} == {answers[0]}
-    assert data.dropped == {"unsupported": 2, "refused": 1, "duplicate": 1, "changed": 1}
-    assert all(
-        asked.prompt.startswith("<passage>\na.md") for asked in server.requests if "rewordings" not in asked.fields
-    )
+    assert texts(data) == [("Ferry 0?", "At 9."), ("When is boat 0?", "At 9.")]
+    assert data.dropped == {"unsupported": 4, "refused": 1, "duplicate": 1, "changed": 1}
+    afresh = [asked.prompt.partition("</passage>")[2] for asked in server.requests if "answer" in asked.fields]
+    assert afresh and not any(answer in prompt for prompt in afresh for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "agree"),
+    [
+        ("It is orange.", "The shuttle is painted orange", True),
+        ("It seats twelve people.", "12", True),
+        ("Yes.", "The shuttle is free.", True),
+        ("The cat is named Pixel.", "orange", False),
+        ("Ilsa Quill", "Ilsa Brandvold", False),
+        ("It is 4 metres long.", "6 metres long", False),
+        ("Yes, it is.", "No.", False),
+        ("Yes.", "", False),
+        ("橙色的。", "它是橙色", True),
+    ],
+)
+def test_two_answers_agree_by_what_they_add(first, second, agree):
+    assert answers_agree("What about the shuttle?", first, second) == agree
 
 
 @pytest.mark.parametrize(
@@ -146,10 +188,17 @@ def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
         ("There are four sizes.", False),
         ("Tickets are sold by Marta.", False),
         ("They glow because of phosphorus.", False),
+        ("Prices", False),
     ],
 )
 def test_what_a_passage_lacks_cannot_come_from_it(answer, could_be):
     assert could_be_from("Ilsa sells tickets in three sizes. One costs 1,200 crowns.", "Tickets?", answer) == could_be
+
+
+def test_a_question_must_be_about_its_passage():
+    questions = ["What is the name of the canteen?", "What is the name of the water closet?"]
+    passage = "The canteen is named Kettle."
+    assert [could_be_from(passage, question, "Kettle") for question in questions] == [True, False]
 
 
 def test_a_german_noun_is_not_taken_for_a_name():
@@ -174,6 +223,35 @@ def test_rows_are_spread_over_the_documents_and_nothing_is_asked_twice(server):
     assert len(made(server, HANDBOOK, 500, progress=events)) < 100 and "of the 500 asked for" in events.notes
 
 
+@pytest.mark.parametrize(("source", "rows"), [(HANDBOOK, None), (HANDBOOK, 24), ([{"q": "Why?", "a": "So."}], 12)])
+def test_no_more_requests_are_made_than_announced(server, source, rows):
+    events = pipeline.Events()
+    options = {} if source == HANDBOOK else {"prompt": "q", "response": "a"}
+    made(server, source, rows, progress=events, **options)
+    (announced,) = map(int, re.findall(r"up to (\d+) requests", events.notes))
+    assert 0.8 * announced <= len(server.requests) <= announced
+
+
+def test_a_job_that_continues_announces_what_is_left(server):
+    server.reply = lambda asked: teacher(asked) if "pairs" in asked.fields else Raw(401)
+    with pytest.raises(nbt.ToolkitError, match="401"):
+        made(server, HANDBOOK)
+    server.reply = teacher
+    server.requests.clear()
+    events = pipeline.Events()
+    made(server, HANDBOOK, progress=events)
+    assert sum(map(int, re.findall(r"(\d+) requests", events.notes))) == len(server.requests)
+
+
+def test_short_answers_about_documents_are_no_labels_to_the_audit():
+    def rows(passage):
+        source = Provenance("big", passage=passage).as_extras()
+        return [{"question": f"Q{n}?", "answer": f"Pier {min(n // 3, 1)}", "extras": source} for n in range(60)]
+
+    assert nbt.audit(nbt.load_data(rows(None))).rare_labels
+    assert not nbt.audit(nbt.load_data(rows("There are piers."))).rare_labels
+
+
 def test_a_split_keeps_a_passage_on_one_side_unless_it_tests_recall(server):
     data = nbt.load_data(nbt.mix([made(server, HANDBOOK), pipeline.colours(4)]).shuffle().save("rows.jsonl"))
     assert not data.origin.warnings() and pickle.loads(pickle.dumps(data)).provenance == data.provenance
@@ -195,17 +273,26 @@ def test_a_split_keeps_a_passage_on_one_side_unless_it_tests_recall(server):
 
 def test_questions_that_reword_each_other_unasked_are_one_group():
     questions = ["When does the ferry leave?", "Who sells the tickets?", "When does the ferry depart?", "Where is it?"]
-    assert groups_of(questions, ["At nine.", "Ilsa.", "At nine", "At nine."]) == [0, 1, 0, 3]
+    assert groups(questions, ["At nine.", "Ilsa.", "At nine", "At nine."]) == [0, 1, 0, 3]
     questions = ["How do I reset my password?", "My password: how can I reset it?", "How do I reset my router?"]
     answers = ["Open Settings and choose Reset.", "Open Settings, then choose Reset.", "Hold its button down."]
-    assert groups_of(questions, answers) == [0, 0, 2]
+    assert groups(questions, answers) == [0, 0, 2]
+
+
+def test_loose_rewordings_are_one_group_unless_their_answers_are_labels():
+    questions = ["What does a ticket cost?", "Tell me the price of admission.", "Any idea what I pay for a ticket?"]
+    answers = ["14 crowns", "14 crowns.", "A ticket costs 14 crowns."]
+    assert groups(questions, answers) == [0, 1, 0]
+    assert groups(questions, answers, Excerpt("a.md", None, None, "A ticket costs 14 crowns.")) == [0, 0, 0]
+    assert groups(questions, ["Buy one online, for 14 crowns a head."] * 3) == [0, 0, 0]
+    assert groups(questions, ["billing"] * 3, are_labels=True) == [0, 1, 2]
 
 
 def test_an_instruction_that_all_prompts_have_does_not_make_them_one_group():
     subjects = ["card lost", "wrong fee", "late parcel", "app crash", "new address", "close account"]
     subjects += ["double charge", "broken screen", "slow login", "missing refund"]
     questions = [f"Say which of our teams should get this ticket: {subject}" for subject in subjects]
-    assert groups_of(questions, ["support"] * 10) == list(range(10))
+    assert groups(questions, ["support"] * 10) == list(range(10))
 
 
 # Prompts and examples
@@ -280,6 +367,30 @@ def test_examples_give_more_of_their_kind(server):
     )
 
 
+def test_new_examples_are_checked_against_their_context_or_by_the_teacher(server):
+    long = "It takes a good deal more than eight words to say this {}."
+    written = {"2 and 2?": "4", "2 and 3?": "6", "Why so?": long.format("well"), "Why not?": long.format("badly")}
+
+    def reply(asked):
+        if "examples" in asked.fields:
+            return {"examples": [{"prompt": prompt, "answer": answer} for prompt, answer in written.items()]}
+        if "pairs" in asked.fields:
+            return {"pairs": [{"question": f"When do {who} hoot?", "answer": at} for who, at in hooting.items()]}
+        if "<passage>" in asked.prompt or "rewordings" in asked.fields:
+            return teacher(asked)
+        if "answer" in asked.fields:
+            return {"answer": "4" if asked.prompt.endswith("2?") else "5"}
+        return {"supported": "badly" not in asked.prompt}
+
+    server.reply = reply
+    hooting = {"owls": "At 3.", "the owls": "At night."}
+    context = "Owls hoot at night, as all who live near the wood know."
+    seeds = [{"question": "1 and 1?", "answer": "2"}, {"question": "Who hoots?", "context": context, "answer": "Owls"}]
+    rows = texts(made(server, seeds))
+    assert rows[0] == (f"When do the owls hoot?\n\n{context}", "At night.") and "At 3." not in dict(rows).values()
+    assert [question for question, _ in rows if context not in question] == ["2 and 2?", "Why so?"]
+
+
 @pytest.mark.parametrize(
     ("source", "options", "words"),
     [
@@ -311,12 +422,19 @@ def test_the_command_and_the_card(server, tiny_model, capsys):
     assert json.loads(capsys.readouterr().out)["rows"] == 6
     assert cli.main(["synthesize", "a.jsonl", *teacher_flags, "--output", "a.jsonl"]) == 2
     _, run = pipeline.trained(tiny_model(), data=nbt.load_data("a.jsonl"), max_steps=1, verify=False)
-    _, later = pipeline.trained(tiny_model(), start_from=run.directory, max_steps=1, verify=False)
+    assert 'model-written rows, by: "big"' in (run.adapter_path / "README.md").read_text()
+    assert len(nbt.list_runs()) == 1
+
+
+def test_a_stored_run_and_its_export_name_their_teacher_and_hand_it_on():
+    stored = shutil.copytree(HERE / "teachers_format_3", "stored")
+    shutil.copytree(HERE.parent / "training" / "format_1" / "model", "model")
+    (run,) = nbt.list_runs(Path(stored, "runs"))
+    assert run.record.trained.teachers == ("big",)
+    _, later = pipeline.trained("model", start_from="stored/exported", max_steps=1, verify=False)
     export = nbt.export(later, "adapter", format="adapter", check=False, progress=None)
-    for folder in (run.adapter_path, export):
-        assert 'model-written rows, by: "big"' in Path(folder, "README.md").read_text()
-    assert nbt.load_run(export, progress=None).trained.teachers == ("big",)
-    assert len(nbt.list_runs()) == 2
+    assert 'model-written rows, by: "big"' in Path(export, "README.md").read_text()
+    assert json.loads(Path(export, "nbtoolkit.json").read_text())["teachers"] == ["big"]
 
 
 def test_the_workbench_makes_rows_and_holds_out_rewordings(server, tiny_model):
