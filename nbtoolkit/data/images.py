@@ -111,9 +111,13 @@ class ImageFile(NamedTuple):
     def to_record(self) -> dict[str, CellValue]:
         return {"path": self.path, "digest": self.digest, "size": list(self.size)}
 
+    @property
+    def is_unchanged(self) -> bool:
+        return os.path.isfile(self.path) and _digest_of(self.path) == self.digest
+
     def require_unchanged(self) -> None:
         """Refuse a file that is gone or was replaced, since all that is known of its row goes by the digest."""
-        if not os.path.isfile(self.path) or _digest_of(self.path) != self.digest:
+        if not self.is_unchanged:
             raise ToolkitError(
                 f"The image {self.path} has changed or gone since its row was read. Read the data again."
             )

@@ -14,6 +14,8 @@ from nbtoolkit.common.messages import setting
 from nbtoolkit.data.chat.pairs import Pairs, sides_of
 from nbtoolkit.data.chat.prompts import Prompts
 from nbtoolkit.data.chat.tokenized import Row, Tokenized
+from nbtoolkit.data.images import ImageFile
+from nbtoolkit.data.records import counted
 from nbtoolkit.data.report import Findings, Report, TokenCounts
 from nbtoolkit.data.rows import Data
 
@@ -30,6 +32,7 @@ class Passage(NamedTuple):
     caption: str
     stretches: list[tuple[str, bool]]
     """The text of each run of tokens that are all trained or all not, and whether they are."""
+    images: tuple[ImageFile, ...] = ()
 
     @property
     def is_trained(self) -> bool:
@@ -91,7 +94,7 @@ class Preview:
         rows = _sequences_of(self.examples, index)
         sides = [", chosen", ", rejected"] if isinstance(self.examples, Pairs) else [""]
         return [
-            Passage(self._caption(index, side, row), _decoded_stretches(self.tokenizer, row))
+            Passage(self._caption(index, side, row), _decoded_stretches(self.tokenizer, row), _images_of(row))
             for side, row in zip(sides, rows, strict=True)
         ]
 
@@ -174,6 +177,19 @@ def _report(data: Data, examples: Pairs | Prompts, findings: Findings, longest: 
     return Report(replace(data.origin, notes=notes), data.places, findings, counts)
 
 
+def _images_of(row: Row) -> tuple[ImageFile, ...]:
+    return tuple(image.file for image in row.inputs.images) if row.inputs else ()
+
+
+def _with_images_folded(text: str, tokenizer: PreTrainedTokenizerBase, row: Row) -> str:
+    """The text with one mark for each image's tokens. The longest go first, since a shorter run may lie within one."""
+    runs = [row.input_ids[image.places[0] : image.places[-1] + 1] for image in row.inputs.images] if row.inputs else []
+    for run in sorted(runs, key=len, reverse=True):
+        written = tokenizer.decode(run.tolist(), clean_up_tokenization_spaces=False)
+        text = text.replace(written, f"[{counted(len(run), 'image token')}]")
+    return text
+
+
 def _decoded_stretches(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[tuple[str, bool]]:
     """The text of each run of trained or untrained tokens, and whether it is trained."""
     stretches = []
@@ -185,6 +201,6 @@ def _decoded_stretches(tokenizer: PreTrainedTokenizerBase, row: Row) -> list[tup
         text = tokenizer.decode(row.input_ids[:end].tolist(), clean_up_tokenization_spaces=False)
         if end < len(row.trained):
             text = text.rstrip("\ufffd")  # A character that spans two runs goes to the later one.
-        stretches.append((text[len(earlier_text) :], is_trained))
+        stretches.append((_with_images_folded(text[len(earlier_text) :], tokenizer, row), is_trained))
         earlier_text = text
     return stretches

@@ -31,6 +31,7 @@ from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.provenance import PROVENANCE, Provenance
 from nbtoolkit.data.records import as_text, counted, is_filled, rows_of, shortened, to_json
 from nbtoolkit.data.splitting import PromptDigests, held_out_indices, related_rows
+from nbtoolkit.data.thumbnails import in_words, thumbnails
 
 BATCH_ROWS = 1000
 """So many rows at a time pass between Arrow and Python."""
@@ -462,21 +463,24 @@ class Data:
 
     def to_html(self, worded: Callable[[str], str] = str) -> markup.Html:
         """The first rows and the warnings. `worded` names the settings in a warning, as a front end does."""
-        table = markup.table(self._first_rows(), ["Where", "Role", "Text"])
+        table = markup.table(self._first_rows(with_thumbnails=True), ["Where", "Role", "Text"])
         footnotes = [markup.muted(footnote) for footnote in self._footnotes()]
         return markup.card(self._title(), table, *footnotes, *self.origin.notices(worded))
 
     def _title(self) -> str:
         return f"{rows_of(len(self), self.origin.name)}: {self.origin.layout}"
 
-    def _first_rows(self) -> list[tuple[object, ...]]:
+    def _first_rows(self, *, with_thumbnails: bool = False) -> list[tuple[object, ...]]:
         """The table that shows the first rows. It has a line for each turn: the row's place, the role and the text."""
         lines: list[tuple[object, ...]] = []
         for number in range(min(len(self), _ROWS_SHOWN)):
             shown = turns(self[number])[:_TURNS_SHOWN] + self.rejected_turns(number)[:_TURNS_SHOWN]
+            messages = self[number].get("messages", [])[:_TURNS_SHOWN]
             for turn, (role, text) in enumerate(shown):
-                on_one_line = " ".join(text.split())
-                lines.append(("" if turn else self.places[number].short, role, shortened(on_one_line, width=100)))
+                cell = shortened(" ".join(text.split()), width=100)
+                if with_thumbnails and (images := images_in(messages[turn : turn + 1])):
+                    cell = markup.tag("div", thumbnails(images), cell)
+                lines.append(("" if turn else self.places[number].short, role, cell))
         return lines
 
     def rejected_turns(self, index: int) -> list[tuple[str, str]]:
@@ -520,7 +524,7 @@ def turns(row: RowDict) -> list[tuple[str, str]]:
     for message in row["messages"]:
         reasoning = f"{THINK}{message[REASONING]}{THINK_END}" if REASONING in message else ""
         calls = to_json(message["tool_calls"]) if "tool_calls" in message else ""
-        shown.append((message["role"], reasoning + message["content"] + calls))
+        shown.append((message["role"], reasoning + in_words(message) + calls))
     return shown
 
 

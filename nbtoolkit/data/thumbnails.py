@@ -9,17 +9,16 @@ from collections.abc import Iterable
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError
-from nbtoolkit.data.images import IMAGE_MARK, ImageFile
+from nbtoolkit.data.images import IMAGE_MARK, WRITTEN_MARK, ImageFile
 from nbtoolkit.data.messages import ChatMessage
 from nbtoolkit.data.records import shortened
 
-IMAGE_WORD = "<image>"
 _THUMBNAIL_SIDE = 160
 
 
 def in_words(message: ChatMessage) -> str:
     """A message's content, with a word where each of its images stands."""
-    return message["content"].replace(IMAGE_MARK, IMAGE_WORD) if message.get("images") else message["content"]
+    return message["content"].replace(IMAGE_MARK, WRITTEN_MARK) if message.get("images") else message["content"]
 
 
 def data_url(image: ImageFile, longest: int, *, is_lossless: bool = False) -> str:

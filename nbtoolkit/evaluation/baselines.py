@@ -13,6 +13,7 @@ import numpy as np
 
 from nbtoolkit.data import Data
 from nbtoolkit.data.chat.answers import final_form
+from nbtoolkit.data.images import images_in
 from nbtoolkit.data.messages import ChatMessage, is_answer, say
 from nbtoolkit.data.splitting import normalised
 from nbtoolkit.evaluation import tasks
@@ -49,6 +50,21 @@ class SolvedExample(NamedTuple):
 
     prompt: str
     answer: str
+    messages: list[ChatMessage]
+    """All before the answer."""
+
+    @property
+    def question(self) -> ChatMessage:
+        last = self.messages[-1]
+        return say("user", self.prompt) | ({"images": last["images"]} if "images" in last else {})
+
+    @property
+    def can_be_shown(self) -> bool:
+        """Whether it is short, and makes sense alone: its image, if any, is in its last prompt and still on disk."""
+        images = images_in(self.messages)
+        has_its_images = len(images) == len(images_in([self.question])) <= 1
+        is_short = len(self.prompt) + len(self.answer) <= _LONGEST_EXAMPLE
+        return is_short and has_its_images and all(image.is_unchanged for image in images)
 
 
 def baseline_replies(
@@ -73,7 +89,8 @@ def baseline_replies(
         training_rows = read_training_rows()
         examples = _examples(training_rows) if training_rows else []
         replies[PROMPTED] = _prompted(task, questions, data, base, examples, progress)
-        if task.kind == tasks.LABELS and examples:
+        is_text_only = not (data.images or (training_rows and training_rows.images))
+        if task.kind == tasks.LABELS and examples and is_text_only:
             replies[TFIDF] = _tfidf(questions, examples, progress)
     return {name: by_row for name, by_row in replies.items() if by_row}
 
@@ -97,7 +114,7 @@ def _examples(training_rows: Data) -> list[SolvedExample]:
     for row in training_rows.shuffle()[:_MOST_TFIDF_ROWS]:
         messages = row.get("messages", [])
         if len(messages) > 1 and is_answer(messages[-1]):
-            examples.append(SolvedExample(messages[-2]["content"], final_form(messages[-1]).scored))
+            examples.append(SolvedExample(messages[-2]["content"], final_form(messages[-1]).scored, messages[:-1]))
     return examples
 
 
@@ -181,8 +198,8 @@ def _varied(examples: list[SolvedExample]) -> list[SolvedExample]:
     """A few short examples, each with another answer."""
     by_answer: dict[str, SolvedExample] = {}
     for example in examples:
-        if len(by_answer) < _FEW_SHOT_EXAMPLES and len(example.prompt) + len(example.answer) <= _LONGEST_EXAMPLE:
-            by_answer.setdefault(example.answer, example)
+        if len(by_answer) < _FEW_SHOT_EXAMPLES and example.answer not in by_answer and example.can_be_shown:
+            by_answer[example.answer] = example
     return list(by_answer.values())
 
 
@@ -194,7 +211,7 @@ def _instructed(conversation: Conversation, instruction: str, examples: list[Sol
         messages = messages[1:]
     few_shot: list[ChatMessage] = [say("system", instruction)]
     for example in examples:
-        few_shot += [say("user", example.prompt), say("assistant", example.answer)]
+        few_shot += [example.question, say("assistant", example.answer)]
     return Conversation(few_shot + messages, conversation.tools)
 
 

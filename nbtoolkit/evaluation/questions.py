@@ -60,7 +60,7 @@ def questions_of(data: Data, responder: ModelResponder, progress: Listener, *, n
         question = _question(index, row["messages"], row.get("tools"))
         if question is None or (needs_answer and not question.answer):
             left_out += 1
-        elif responder.encode(question.conversation_in(data)):
+        elif responder.encode(question.conversation_in(data)).tokens:
             questions.append(question)
         else:
             left_out += 1

@@ -15,9 +15,11 @@ from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, switch
 from nbtoolkit.common.files import JsonObject, PathLike
 from nbtoolkit.data import Data
+from nbtoolkit.data.images import ImageFile
 from nbtoolkit.data.records import counted, rows_of, shortened
 from nbtoolkit.data.row_files import write_rows
 from nbtoolkit.data.rows import printable
+from nbtoolkit.data.thumbnails import thumbnails
 from nbtoolkit.evaluation import baselines, tasks, thresholds, verdicts
 from nbtoolkit.evaluation.advice import capitalised
 from nbtoolkit.evaluation.cells import wrapped
@@ -182,6 +184,8 @@ class Evaluation(Scores):
     classified: tuple[Classified, ...] = ()
     """For a task of labels: what `classify` gives for each prompt. The scores go by the answers of `generate`."""
     judge: JudgeReport | None = None
+    images: tuple[tuple[ImageFile, ...], ...] = ()
+    """For each prompt, the images of its conversation. Empty if the data has none."""
 
     @property
     def baselines(self) -> dict[str, float]:
@@ -253,6 +257,9 @@ class Evaluation(Scores):
         models = by_prefix.items()
 
         columns: dict[str, Sequence[object]] = {self.places.unit: self.places.values} if self.places.unit else {}
+        if self.images:
+            paths = [[image.path for image in images] for images in self.images]
+            columns |= {"images": paths} if max(map(len, paths)) > 1 else {"image": list(map("".join, paths))}
         columns |= {"prompt": self.prompts, "expected": self.expected}
         columns |= {f"{prefix}answer": scores.answers for prefix, scores in models}
         if self.are_right is not None:
@@ -323,6 +330,7 @@ class Evaluation(Scores):
         fields["verdict"] = from_stored(record["verdict"])
         fields["places"] = RowPlaces(*fields.get("places", ()))
         fields["classified"] = tuple(Classified(*row) for row in fields.get("classified", ()))
+        fields["images"] = tuple(tuple(ImageFile(*image) for image in row) for row in fields.get("images", ()))
         fields["base"] = Scores(**fields["base"])
         fields["before"] = Scores(**fields["before"]) if fields["before"] else fields["base"]
         fields["baseline_details"] = {name: Baseline(*values) for name, values in fields["baseline_details"].items()}
@@ -414,6 +422,8 @@ class Evaluation(Scores):
         parts = [self.summary_html()]
         examples = zip(self.prompts[:_EXAMPLES], self.before.answers, self.answers, self.expected, strict=False)
         rows = [list(map(_cut_for_display, example)) for example in examples]
+        for row, images in zip(rows, self.images, strict=False):
+            row[0] = markup.tag("div", thumbnails(images), row[0])
         if rows:
             parts.append(markup.table(wrapped(rows), ("Prompt", "Before", "After", "Expected")))
         return markup.card(self.title, *parts)

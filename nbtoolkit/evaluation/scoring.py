@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 from nbtoolkit.adapters.peft_adapter import PeftAdapter
 from nbtoolkit.common.errors import ToolkitError, count, switch
 from nbtoolkit.common.messages import if_typed, setting
-from nbtoolkit.data import ChatFormat, Data, Pairs, Prompts, RowKinds
+from nbtoolkit.data import Data, Pairs, Prompts, RowKinds
 from nbtoolkit.data.chat.answers import Answer, final_form
 from nbtoolkit.data.chat.pairs import has_pairs
 from nbtoolkit.data.chat.prompts import reward_columns
@@ -121,6 +121,8 @@ def evaluate(
     checks_forgetting = switch("forgetting", forgetting) and model.has_adapter
     if max_new_tokens is not None:
         count("max_new_tokens", max_new_tokens)
+    if isinstance(against, Model):  # Before the other models have taken their time.
+        against.require_sight(data.images[:1])
     evaluator = _Evaluator(model, data, history, metrics_by_name(metric), rewards, judge, max_new_tokens, progress)
     # An Endpoint goes first, so that a wrong address or key costs no time.
     of_endpoint = evaluator.result_of_endpoint(against) if isinstance(against, Endpoint) else None
@@ -276,6 +278,7 @@ class _Evaluator:
             before=base_scores if before is base else self._scores(before),
             compared_with=compared_with,
             prompts=tuple(question.prompt for question in self._questions),
+            images=tuple(question.images for question in self._questions) if self._data.images else (),
             expected=tuple(question.expected.text if question.expected else "" for question in self._questions),
             places=places_of(self._given, [question.row for question in self._questions]),
             classified=self._classified(tuned, unseen),
@@ -317,7 +320,7 @@ class _Evaluator:
         answer_tokens = self._max_new_tokens or options.get("max_completion_length", _ROOM_FOR_A_REWARD)
         max_length = model.plan.recipe.max_length
         most_tokens = hub.context_length(model.module.config) if max_length == "auto" else max_length
-        chat = ChatFormat(model.tokenizer, self.tuned.kinds)
+        chat = model.chat_format_for(self.tuned.kinds)
         prompts = Prompts(self._data, chat, answer_tokens=answer_tokens, most_tokens=most_tokens)
         return RewardScorer(rewards, prompts, options.get("reward_weights"), model.plan.steps, chat.encode_text)
 
@@ -545,4 +548,4 @@ def _kinds(model: Model, data: Data) -> RowKinds:
     # A run of format 1 was trained on reasoning as inline text, which only some templates take for reasoning.
     if known.reasoning is not None or not (known.wraps_tools or model.chat_format.template.reasoning.takes_inline):
         return known
-    return dataclasses.replace(data.kinds, wraps_tools=known.wraps_tools)
+    return dataclasses.replace(data.kinds, wraps_tools=known.wraps_tools, image_size=known.image_size)

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import json
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,6 @@ from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Conversation, ModelR
 from nbtoolkit.model.handle import Model
 from nbtoolkit.model.labels import Label, listed_labels
 from nbtoolkit.model.schemas import checked_schema, schema_as_dict
-from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.modules import trained_weights
 from nbtoolkit.step.decoding import Sampler
 
@@ -212,20 +211,10 @@ def _key_of(query: Query) -> str:
     return _digest(query._replace(conversation=query.conversation._replace(messages=messages)))
 
 
-def require_sight(model: Model, conversations: Iterable[Conversation]) -> None:
-    """Refuse conversations with images for a model that reads only text. A Responder would just leave them empty."""
-    if not hub.is_multimodal(model.module.config) and any(images_in(asked.messages) for asked in conversations):
-        raise ToolkitError(
-            f"{shown_name(model.plan.model)} cannot see, and these rows have images. "
-            "Use a model that takes images, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-        )
-
-
 def _ask_model(
     model: Model, uses_adapter: bool, is_reserved: bool, queries: Sequence[Query], progress: Listener, keep: Keep
 ) -> list[Answer]:
     """What `Endpoint.ask` does, with a loaded Model. Queries of one manner share their batches."""
-    require_sight(model, (query.conversation for query in queries))
     responder = ModelResponder(model, model.trained.kinds, uses_adapter)
     answers: dict[int, Answer] = {}
     by_manner: dict[str, list[int]] = {}

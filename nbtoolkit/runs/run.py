@@ -29,7 +29,7 @@ from nbtoolkit.runs import checkpoints, folder, naming
 from nbtoolkit.runs.folder import EVALUATIONS, RunRecord
 from nbtoolkit.runs.writer import is_locked
 
-_EVALUATION_FORMAT = 3
+_EVALUATION_FORMAT = 4
 # Ends the name of an evaluation against a model that the user named.
 _AGAINST = "-against"
 # These always come from run.json. The adapter's scale is not in its weights, so an edited recipe.toml would change its
@@ -367,7 +367,7 @@ def _read_evaluation(file: Path, steps: int) -> _KeptEvaluation | None:
     """Read a stored evaluation. None if the file is damaged, or if the run has been trained further since."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         content = json.loads(file.read_bytes())
-        if content["format"] in (1, 2, _EVALUATION_FORMAT) and content["steps"] == steps:
+        if content["format"] in (1, 2, 3, _EVALUATION_FORMAT) and content["steps"] == steps:
             evaluation = Evaluation.from_record(content["evaluation"])
             return _KeptEvaluation(content["made"], dataclasses.replace(evaluation, run_directory=file.parents[1]))
     return None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import ipywidgets
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.data.thumbnails import thumbnails
 from nbtoolkit.evaluation.cells import text_cell
 from nbtoolkit.widgets.base import Panel, fitted_button, labelled, wrapping_row
 from nbtoolkit.widgets.label_views import label_views
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 NO_ANSWERS = "The data is raw text, so there are no answers to compare."
 
 _ROWS_PER_PAGE = 5
+# In a longer table, the other rows only name their images. Wrong answers get their thumbnails first.
+_MOST_ROWS_WITH_THUMBNAILS = 500
 # Each takes whether the answer was right before, and whether it is right after. None means that it was not judged.
 _FILTERS: dict[str, Callable[[bool | None, bool | None], bool | None]] = {
     "Wrong answers": lambda before, after: after is False,
@@ -89,13 +92,15 @@ def require_evaluation(given: object) -> None:
         raise ToolkitError(f"Expected what evaluate(model, data) returns, but got a {type(given).__name__}.")
 
 
-def answer_table(evaluation: Evaluation, rows: Iterable[int]) -> markup.Html:
+def answer_table(evaluation: Evaluation, rows: Sequence[int]) -> markup.Html:
     """A table of these rows: their place in the file, the prompt, the answers before and after, and the right one."""
     unit, places = evaluation.places
+    wrong = set(evaluation.wrong_rows)
+    pictured = set(sorted(rows, key=lambda row: row not in wrong)[:_MOST_ROWS_WITH_THUMBNAILS])
     lines = [
         (
             places[row] if unit else row + 1,
-            text_cell(evaluation.prompts[row]),
+            _prompt_cell(evaluation, row, names_only=row not in pictured),
             _answer_cell(evaluation.before, row),
             _answer_cell(evaluation, row, _confidence(evaluation, row)),
             text_cell(evaluation.expected[row]),
@@ -113,6 +118,11 @@ def _rows_by_filter(evaluation: Evaluation) -> dict[str, list[int]]:
         for name, keeps in _FILTERS.items():
             rows[name] = [row for row, (before, after) in enumerate(outcomes) if keeps(before, after)]
     return rows
+
+
+def _prompt_cell(evaluation: Evaluation, row: int, *, names_only: bool) -> markup.Html:
+    images = evaluation.images[row] if evaluation.images else ()
+    return markup.Html(thumbnails(images, names_only=names_only) + text_cell(evaluation.prompts[row]))
 
 
 def _confidence(evaluation: Evaluation, row: int) -> str:

@@ -16,6 +16,7 @@ from nbtoolkit.data import Data
 from nbtoolkit.data.auditing import with_cheap_checks
 from nbtoolkit.data.loading import load_for, load_for_any
 from nbtoolkit.data.preview import Passage, Preview, abridged
+from nbtoolkit.data.thumbnails import thumbnails
 from nbtoolkit.events import Listener, ignore
 from nbtoolkit.methods import likely_method, method_named
 from nbtoolkit.recipe import Recipe, as_recipe
@@ -135,7 +136,7 @@ def _passage_html(passage: Passage) -> markup.Html:
         pieces.append(markup.tag("mark", shown, style=_TRAINED_STYLE) if is_trained else shown)
     legend = ". The model learns the highlighted text." if passage.is_trained else "."
     body = markup.tag("div", markup.code(*pieces), style="max-height:360px;overflow-y:auto")
-    return markup.tag("div", markup.muted(for_widgets(passage.caption), legend), body)
+    return markup.tag("div", markup.muted(for_widgets(passage.caption), legend), thumbnails(passage.images), body)
 
 
 def _length_histogram(preview: Preview) -> markup.Html:

@@ -249,7 +249,8 @@ def _scored_rows(evaluation: Evaluation | None) -> Hashable:
     if evaluation is None:
         return None
     judge = evaluation.judge.digest if evaluation.judge and evaluation.deciding_score == tasks.JUDGED else None
-    return evaluation.deciding_score, judge, evaluation.expected or evaluation.data_name, evaluation.prompts
+    images = tuple(image.digest for images in evaluation.images for image in images)
+    return evaluation.deciding_score, judge, evaluation.expected or evaluation.data_name, evaluation.prompts, images
 
 
 def _held_out_rows(run: Run) -> Hashable:
