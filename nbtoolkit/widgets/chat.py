@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,15 @@ import traitlets
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, switch
+from nbtoolkit.common.messages import message_of
 from nbtoolkit.data.chat.answers import apart
-from nbtoolkit.data.messages import say
+from nbtoolkit.data.images import ImageFile, place_images
+from nbtoolkit.data.messages import ChatMessage, say
+from nbtoolkit.data.records import BadRecord
+from nbtoolkit.data.thumbnails import thumbnails
 from nbtoolkit.events import ignore
 from nbtoolkit.widgets.base import (
+    PAST_THE_LABELS,
     Panel,
     batched_updates,
     fitted_button,
@@ -27,6 +33,7 @@ from nbtoolkit.widgets.base import (
     set_visible,
     wrapping_row,
 )
+from nbtoolkit.widgets.uploader import Uploader
 from nbtoolkit.widgets.wording import CONTROL_LABELS
 
 if TYPE_CHECKING:
@@ -55,12 +62,19 @@ class Turn:
     """By speaker, in the order of their columns."""
     remarks: dict[str, str] = field(default_factory=dict)
     """What stands under a speaker's answer, such as that it was cut short."""
+    images: Sequence[ImageFile] = ()
+
+    @functools.cached_property
+    def thumbnails(self) -> markup.Html:
+        """Made once, because the turn is drawn again for each piece of an answer."""
+        return thumbnails(self.images)
 
 
 class Chat(Panel):
     """A chat with a model. Type a message and press Enter, or call `send`.
 
-    The box "System prompt" starts with that of training, and holds for both models.
+    The box "System prompt" starts with that of training, and holds for both models. For a model that can see,
+    "Add an image" uploads one into the folder "uploads". Later messages are about it too, until another is added.
 
     model: what `load` or `load_run` returned.
     history: whether the earlier turns are sent too. With "auto" they are, unless training had single turns only.
@@ -83,29 +97,38 @@ class Chat(Panel):
         self._turns: list[Turn] = []
         self._transcript = ipywidgets.HTML()
         self._entry = MessageBox(self.guarded(self._submit))
-        controls = [self._make_entry_row(), *self._make_system_box(), *self._make_options(sends_history)]
-        self.show(self._transcript, *controls)
+        self._added_images: list[ImageFile] = []
+        image_controls = self._make_image_controls() if model.tower else []
+        controls = [*image_controls, *self._make_system_box(), *self._make_options(sends_history)]
+        self.show(self._transcript, self._make_entry_row(), *controls)
         self._draw()
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[ChatMessage]:
         """The conversation as `generate` takes it. The answers are the tuned model's, unless only the base answered."""
         return self._own_system() + self._conversation(_TUNED, _BASE)
 
-    def send(self, message: str) -> str:
-        """Stream the answers into the widget, and return the tuned one. A turn that fails is not kept."""
-        if not (isinstance(message, str) and message.strip()):
+    def send(self, message: str, *, images: object = ()) -> str:
+        """Stream the answers into the widget, and return the tuned one. A turn that fails is not kept.
+
+        `images` is a path or a PIL image, or a list of them. They are sent with those that were added by upload.
+        """
+        shown = self._added_images + list(map(_image_file, images if isinstance(images, list | tuple) else [images]))
+        if not (isinstance(message, str) and (message.strip() or shown)):
             raise ToolkitError(f"The message is {message!r:.80}, but must be some text.")
         speakers = _SPEAKER_CHOICES[self._answer_with.value] if self._model.has_adapter else [_BASE]
         with batched_updates():
             self._update_options()
-            turn = Turn(message, self.system.value.strip(), dict.fromkeys(speakers, "…"))
+            if not (shown or self.history.value):  # Or the model would have nothing to look at.
+                shown = next((list(turn.images) for turn in reversed(self._turns) if turn.images), [])
+            turn = Turn(message, self.system.value.strip(), dict.fromkeys(speakers, "…"), images=shown)
             self._draw(turn)
             try:
                 # The tuned model goes first, because its answer is the one that the user is waiting for.
                 for speaker in reversed(speakers):
                     self._stream_answer(speaker, turn)
                 self._turns.append(turn)
+                self._set_added_images([])
             finally:
                 self._draw()
         return turn.answers[speakers[-1]]
@@ -119,6 +142,7 @@ class Chat(Panel):
     def clear(self) -> None:
         """Forget the conversation."""
         self._turns = []
+        self._set_added_images([])
         self._draw()
 
     def summary(self) -> str:
@@ -133,6 +157,29 @@ class Chat(Panel):
         self._clear_button = fitted_button("Clear", tooltip="Forget the conversation")
         self._clear_button.on_click(self.guarded(lambda _: self.clear()))
         return wrapping_row([self._entry, self._send_button, self._clear_button], margin="6px 0")
+
+    def _make_image_controls(self) -> list[ipywidgets.Widget]:
+        def add(path: str) -> None:
+            self._set_added_images([*self._added_images, _image_file(path)])
+
+        self._uploader = Uploader(add, self.guarded, image=True)
+        self._uploader.layout.margin = PAST_THE_LABELS
+        self._send_alone = fitted_button("Send without text")
+        self._send_alone.on_click(self.guarded(lambda _: self.send("")))
+        remove = fitted_button("Remove")
+        remove.on_click(self.guarded(lambda _: self._set_added_images([])))
+        self._added_row = wrapping_row(
+            [ipywidgets.HTML(), self._send_alone, remove], margin=PAST_THE_LABELS, display="none"
+        )
+        return [self._uploader, self._uploader.line, self._added_row]
+
+    def _set_added_images(self, images: list[ImageFile]) -> None:
+        """Show the images that wait for the next message."""
+        if images != self._added_images:
+            self._added_images = images
+            self._added_row.children[0].value = thumbnails(images)
+            set_visible(self._added_row, bool(images))
+            self._uploader.clear()
 
     def _make_system_box(self) -> list[ipywidgets.Widget]:
         self.system = labelled(ipywidgets.Textarea, CONTROL_LABELS["system"], rows=3, continuous_update=False)
@@ -200,13 +247,13 @@ class Chat(Panel):
         elif not answer:
             turn.remarks[speaker] = "The answer is empty."
 
-    def _own_system(self) -> list[dict[str, str]]:
+    def _own_system(self) -> list[ChatMessage]:
         """The box's system prompt as a message, unless it is that of training, which `generate` supplies."""
         system = self.system.value.strip()
         is_own = system and system != self._system_of_training.strip()
         return [{"role": "system", "content": system}] if is_own else []
 
-    def _conversation(self, *speakers: str) -> list[dict[str, str]]:
+    def _conversation(self, *speakers: str) -> list[ChatMessage]:
         """The turns that one of `speakers` answered, each with the answer of the first who did."""
         messages = []
         for turn in self._turns:
@@ -216,9 +263,12 @@ class Chat(Panel):
                 messages.append({"role": "assistant", "content": answers[0]})
         return messages
 
-    def _user_message(self, turn: Turn) -> dict[str, str]:
-        """The user's message, in the prompt template of training."""
-        return {"role": "user", "content": self._model.trained.user_message(turn.message)}
+    def _user_message(self, turn: Turn) -> ChatMessage:
+        """The user's message with its images, in the prompt template of training."""
+        message = say("user", self._model.trained.user_message(turn.message))
+        if turn.images:
+            place_images([message], turn.images)
+        return message
 
     def _draw(self, unfinished_turn: Turn | None = None, writing: str = "") -> None:
         """Draw the conversation. `writing` is the speaker whose answer in the unfinished turn is growing."""
@@ -312,6 +362,13 @@ class MessageBox(ipywidgets.Text):
             self.continuous_update = True
 
 
+def _image_file(source: object) -> ImageFile:
+    try:
+        return ImageFile.of(source)
+    except BadRecord as cause:
+        raise ToolkitError("Cannot use this image: " + message_of(cause) + ".") from None
+
+
 def _template_system(model: Model) -> str:
     """The system prompt that the chat template puts in by itself, if it does."""
     question = say("user", "Q")
@@ -327,7 +384,7 @@ def _template_system(model: Model) -> str:
 
 def _turn_html(turn: Turn, writing: str) -> markup.Html:
     """A message with its answers side by side. Each long text scrolls by itself, so the whole turn stays in view."""
-    question = _message_html(_USER, turn.message, "", "max-height:6em;overflow-y:auto")
+    question = _message_html(_USER, turn.message, "", "max-height:6em;overflow-y:auto", turn.thumbnails)
     answers = []
     for speaker, text in turn.answers.items():
         scrolling = _SCROLLED_TO_END if speaker == writing else "overflow-y:auto"
@@ -335,7 +392,7 @@ def _turn_html(turn: Turn, writing: str) -> markup.Html:
     return markup.tag("div", question, markup.tag("div", *answers, style="display:flex;gap:8px"))
 
 
-def _message_html(speaker: str, text: str, remark: str, scrolling: str) -> markup.Html:
+def _message_html(speaker: str, text: str, remark: str, scrolling: str, pictures: str = "") -> markup.Html:
     """One message under its speaker's name. A model's reasoning is folded."""
     parts = [text]
     if speaker != _USER:
@@ -346,4 +403,6 @@ def _message_html(speaker: str, text: str, remark: str, scrolling: str) -> marku
     body = markup.tag("div", *parts, style="white-space:pre-wrap;overflow-wrap:anywhere")
     note = markup.muted(markup.tag("i", remark)) if remark else ""
     style = f"border-left:3px solid {_COLOURS[speaker]};padding:0 10px;margin:8px 0;flex:1;min-width:0"
-    return markup.tag("div", markup.muted(speaker), markup.tag("div", body, style=scrolling), note, style=style)
+    return markup.tag(
+        "div", markup.muted(speaker), pictures, markup.tag("div", body, style=scrolling), note, style=style
+    )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import ipywidgets
@@ -16,6 +17,7 @@ from nbtoolkit.common.errors import ToolkitError, one_of, refused
 from nbtoolkit.common.files import PathLike, user_path
 from nbtoolkit.data import Data, load_data
 from nbtoolkit.data.columns import UnclearColumns, listed, normalize_name
+from nbtoolkit.data.images import IMAGE_ENDINGS, path_of
 from nbtoolkit.data.layouts.fields import LayoutOptions
 from nbtoolkit.data.readers.sources import open_source
 from nbtoolkit.data.records import Fields, Reading, as_text, shortened
@@ -23,7 +25,7 @@ from nbtoolkit.events import Event, Progress
 from nbtoolkit.methods import method_named
 from nbtoolkit.widgets.base import PAST_THE_LABELS, Panel, labelled, set_notice, wrapping_row
 from nbtoolkit.widgets.picks import Picks, PicksFile
-from nbtoolkit.widgets.uploader import Uploader
+from nbtoolkit.widgets.uploader import UPLOAD_FOLDER, Uploader
 from nbtoolkit.widgets.wording import CONTROL_LABELS, for_widgets
 
 LoadArguments = dict[str, Any]
@@ -34,6 +36,7 @@ _LABELS = {
     "path": "Data",
     "prompt": CONTROL_LABELS["prompt"],
     "response": CONTROL_LABELS["response"],
+    "image": CONTROL_LABELS["image"],
     "system": CONTROL_LABELS["system"],
     "encoding": CONTROL_LABELS["encoding"],
     "skip": CONTROL_LABELS["on_error"],
@@ -42,8 +45,12 @@ _LABELS = {
 }
 # The dropdowns' entries besides the columns, as (text, value).
 _DETECT = ("Find the column by its name", None)
-_NO_PROMPT = ("None: the answer is plain text", "")
-_NO_ANSWER = ("None: prompts alone, for GRPO", "")
+_NO_COLUMN = {
+    "prompt": [("None: the answer is plain text", "")],
+    "response": [("None: prompts alone, for GRPO", "")],
+    "image": [],
+}
+COLUMN_ARGUMENTS = tuple(_NO_COLUMN)
 
 ENCODING_HINT = "Optional: if letters look wrong, try utf-8 or cp1250"
 
@@ -56,8 +63,8 @@ class DataPicker(Panel):
 
     Uploads are kept in the folder "uploads".
 
-    path: a file, a folder or a Hub data set to start with.
-    prompt, response, system, on_error, encoding, ignore, parse_chat: as in `load_data`.
+    path: a file, a folder (also an imagefolder) or a Hub data set to start with.
+    prompt, response, system, image, on_error, encoding, ignore, parse_chat: as in `load_data`.
     remember: a file's name. The picks come back from it when the cell runs again, unless their argument was edited.
 
     >>> picker = nbt.DataPicker("tickets.csv", prompt="text", response="category")
@@ -73,6 +80,7 @@ class DataPicker(Panel):
         prompt: str | None = None,
         response: str | None = None,
         system: str | None = None,
+        image: str | None = None,
         on_error: str = "raise",
         encoding: str | None = None,
         ignore: str | Iterable[str] = (),
@@ -89,6 +97,7 @@ class DataPicker(Panel):
             "path": os.fspath(path),
             "prompt": prompt,
             "response": response,
+            "image": image,
             "system": system or "",
             "encoding": encoding or "",
             "skip": on_error == "skip",
@@ -125,11 +134,7 @@ class DataPicker(Panel):
     @property
     def arguments(self) -> LoadArguments:
         """The picks as arguments of `load_data`, without those that are at their default."""
-        arguments: LoadArguments = {}
-        if self.prompt.value is not None:
-            arguments["prompt"] = self.prompt.value
-        if self.response.value is not None:
-            arguments["response"] = self.response.value
+        arguments: LoadArguments = {name: column for name, column in self._chosen_columns.items() if column is not None}
         if self._system_prompt() or self._removes_system:
             arguments["system"] = self._system_prompt()
         if self.skip.value:
@@ -154,8 +159,7 @@ class DataPicker(Panel):
         """Set every control from what `source` and `arguments` gave earlier, and read the data."""
         self._set_all_controls(
             {
-                "prompt": arguments.get("prompt"),
-                "response": arguments.get("response"),
+                **{name: arguments.get(name) for name in _NO_COLUMN},
                 "system": arguments.get("system", ""),
                 "encoding": arguments.get("encoding", ""),
                 "path": source,
@@ -177,11 +181,12 @@ class DataPicker(Panel):
     # The controls
 
     def _make_controls(self) -> None:
-        self.path = _text_box("path", "Type a path or a Hub data set's name, and press Enter")
+        self.path = _text_box("path", "Type a file, a folder or a Hub data set's name, and press Enter")
         self._uploader = Uploader(self._on_upload, self.guarded)
         self.reload = ipywidgets.Button(description="Read the file again")
         self.prompt = labelled(ipywidgets.Dropdown, _LABELS["prompt"], options=[_DETECT])
         self.response = labelled(ipywidgets.Dropdown, _LABELS["response"], options=[_DETECT])
+        self.image = labelled(ipywidgets.Dropdown, _LABELS["image"], options=[_DETECT])
         self.system = labelled(ipywidgets.Textarea, _LABELS["system"], rows=2, continuous_update=False)
         self.system.placeholder = "Optional: text, or a column's name. Then click outside the box"
         self.ignore = _text_box("ignore", "Optional: columns to leave out, with commas between")
@@ -191,16 +196,17 @@ class DataPicker(Panel):
         self.rows = ipywidgets.HTML()
 
     def _connect_and_show(self) -> None:
-        options = [self.prompt, self.response, self.system, self.ignore, self.encoding, self.skip, self.parse_chat]
+        columns = [self.prompt, self.response, self.image, self.system]
+        options = [self.ignore, self.encoding, self.skip, self.parse_chat]
         self._observe_edits(self.path, self._on_new_path)
-        for control in options:
+        for control in columns + options:
             self._observe_edits(control, self._remember_and_read)
         self.picks.reset.on_click(self.guarded(self._reset))
         self.reload.on_click(self.guarded(lambda button: self._remember_and_read()))
         self.buttons = wrapping_row([self._uploader, self.reload], margin=PAST_THE_LABELS)
         source = (self.picks, self.path, self.buttons, self._uploader.line)
         # The rows stand right under the columns that are chosen from them.
-        self.children = (*source, *options[:3], self.problem, self.rows, *options[3:])
+        self.children = (*source, *columns, self.problem, self.rows, *options)
 
     def _observe_edits(self, control: ipywidgets.Widget, handler: Callable[[], None]) -> None:
         def on_change(change: object) -> None:
@@ -216,12 +222,10 @@ class DataPicker(Panel):
 
     def _set_control(self, name: str, value: object) -> None:
         """Check a value and put it into its control, without reading the data."""
-        if name in ("prompt", "response"):
-            if not isinstance(value, str | None):
-                raise refused(name, value, "text")
-            prompt = value if name == "prompt" else self.prompt.value
-            response = value if name == "response" else self.response.value
-            self._fill_dropdowns(prompt, response)
+        if name in _NO_COLUMN:
+            if not isinstance(value, str | None) or (value == "" and not _NO_COLUMN[name]):
+                raise refused(name, value, "text" if _NO_COLUMN[name] else "one column's name")
+            self._fill_dropdowns(**{name: value})
             return
         if name in ("skip", "parse_chat"):
             if not isinstance(value, bool):
@@ -232,21 +236,23 @@ class DataPicker(Panel):
         getattr(self, name).value = value
         self._is_writing = False
 
-    def _fill_dropdowns(self, prompt: str | None, response: str | None) -> None:
-        """List the data's columns in both dropdowns, and select these two."""
+    @property
+    def _chosen_columns(self) -> dict[str, str | None]:
+        return {name: getattr(self, name).value for name in _NO_COLUMN}
+
+    def _fill_dropdowns(self, **changes: str | None) -> None:
+        """List the data's columns in each dropdown. Its choice stays, unless `changes` has another."""
         self._is_writing = True
         try:
-            self._fill_dropdown(self.prompt, prompt, _NO_PROMPT)
-            self._fill_dropdown(self.response, response, _NO_ANSWER)
+            for name, chosen in (self._chosen_columns | changes).items():
+                # `chosen` is listed too, because it may be a template that was given in code.
+                columns = dict.fromkeys([*self._columns, chosen])
+                options = [_DETECT, *((column, column) for column in columns if column), *_NO_COLUMN[name]]
+                dropdown = getattr(self, name)
+                dropdown.options = options
+                dropdown.index = [value for _, value in options].index(chosen)
         finally:
             self._is_writing = False
-
-    def _fill_dropdown(self, dropdown: ipywidgets.Dropdown, chosen: str | None, no_column: tuple[str, str]) -> None:
-        # `chosen` is listed too, because it may be a template that was given in code.
-        names = dict.fromkeys([*self._columns, chosen])
-        options = [_DETECT, *((name, name) for name in names if name), no_column]
-        dropdown.options = options
-        dropdown.index = [value for _, value in options].index(chosen)
 
     def _system_prompt(self) -> str:
         """The box's text. An Enter at the end of what was typed must not turn a column's name into a text."""
@@ -269,10 +275,10 @@ class DataPicker(Panel):
         try:
             self._remember_and_read()
         except ToolkitError:
-            has_chosen_columns = self.prompt.value is not None or self.response.value is not None
+            has_chosen_columns = any(column is not None for column in self._chosen_columns.values())
             if not (self._columns and has_chosen_columns):
                 raise
-            self._fill_dropdowns(None, None)
+            self._fill_dropdowns(prompt=None, response=None, image=None)
             self._remember_and_read()
 
     def _on_upload(self, path: str) -> None:
@@ -295,7 +301,7 @@ class DataPicker(Panel):
 
     def _read(self) -> None:
         """Load the data into `value`, and show its first rows. After an error, `value` is None."""
-        self._uploader.clear()
+        self._uploader.clear(images_left_behind(self.source))
         self.needs_columns = False
         usable_data = None
         rows_html = ""
@@ -313,7 +319,7 @@ class DataPicker(Panel):
                 f"Choose the prompt and the answer above. The columns are {listed(error.columns)}."
             ) from None
         finally:
-            self._fill_dropdowns(self.prompt.value, self.response.value)
+            self._fill_dropdowns()
             if not rows_html and self._columns:
                 records = first_records(self.source, self.arguments.get("encoding"))
                 rows_html = records_html(records, f"The first rows of {os.path.basename(self.source)}")
@@ -330,7 +336,7 @@ class DataPicker(Panel):
                 raise
         data = load_data(self.source, **self.arguments, response="", progress=self._on_progress)
         # The picks, and the code that is made of them, must say how the data was read.
-        self._fill_dropdowns(self.prompt.value, "")
+        self._fill_dropdowns(response="")
         return data
 
     def _require_different_columns(self) -> None:
@@ -355,6 +361,29 @@ def first_records(source: str, encoding: str | None = None) -> list[Fields]:
         values = (record.value for _, part in parts for record in part)
         return list(itertools.islice((value for value in values if isinstance(value, Mapping)), _RECORDS_SHOWN))
     return []
+
+
+def images_left_behind(source: str) -> str:
+    """What to do if `source` is an uploaded table that names images, which did not come with it. Else empty."""
+    folder = Path(source).parent
+    if folder.parent != Path(UPLOAD_FOLDER):
+        return ""
+    for name in _texts_in(first_records(source)):
+        if name.lower().endswith(IMAGE_ENDINGS) and "://" not in name and not os.path.isfile(path_of(name, folder)):
+            return (
+                f"An upload brings the table alone, without images such as {shortened(name)!r}. Drag the table and its "
+                "images into Jupyter's file browser, with their folders as on your computer, and type the table's "
+                "path above."
+            )
+    return ""
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
+    elif isinstance(value, str):
+        yield value
 
 
 def records_html(records: list[Fields], title: str) -> str:

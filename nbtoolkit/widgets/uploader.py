@@ -13,12 +13,13 @@ from nbtoolkit.common import markup
 from nbtoolkit.common.files import staged
 from nbtoolkit.common.units import format_bytes
 from nbtoolkit.data.readers.sources import READERS
-from nbtoolkit.widgets.base import PAST_THE_LABELS, set_line, set_notice
+from nbtoolkit.widgets.base import PAST_THE_LABELS, set_notice
 from nbtoolkit.widgets.downloads import script_button
 
-_UPLOAD_FOLDER = "uploads"
+UPLOAD_FOLDER = "uploads"
 _USUAL_UPLOAD_LIMIT = 10 * 2**20  # Tornado's websocket_max_message_size, which a server may set otherwise.
 _UPLOAD_WORKAROUND = "Drag it into Jupyter's file browser instead, and type its name above."
+_IMAGE_WORKAROUND = "Scale the image down, and add it again."
 _CSS_CLASS = "nbt-uploader"
 _OPEN_DIALOG = f"this.closest('.{_CSS_CLASS}').querySelector('.widget-upload').click()"
 
@@ -37,13 +38,19 @@ class Uploader(ipywidgets.HBox):
     """
 
     def __init__(
-        self, receive: Callable[[str], None], guarded: Callable[..., Callable[..., None]], *, any_file: bool = False
+        self,
+        receive: Callable[[str], None],
+        guarded: Callable[..., Callable[..., None]],
+        *,
+        any_file: bool = False,
+        image: bool = False,
     ) -> None:
         super().__init__(layout={"flex": "none"})
         self.add_class(_CSS_CLASS)
-        self._shown_button = ipywidgets.HTML(script_button("Upload a file", _OPEN_DIALOG))
+        self._shown_button = ipywidgets.HTML(script_button("Add an image" if image else "Upload a file", _OPEN_DIALOG))
         self._receive = receive
-        self._accepted = "" if any_file else ",".join([*READERS, ".gz"])
+        self._accepted = "image/*" if image else "" if any_file else ",".join([*READERS, ".gz"])
+        self._workaround = _IMAGE_WORKAROUND if image else _UPLOAD_WORKAROUND
         self._on_file = guarded(self._save_files)
         self.line = _UploadLine(layout={"display": "none", "margin": PAST_THE_LABELS})
         self.line.observe(self._on_announcement, "files")
@@ -54,9 +61,9 @@ class Uploader(ipywidgets.HBox):
     def button(self) -> ipywidgets.FileUpload:
         return self.children[0]
 
-    def clear(self) -> None:
-        """Remove the message about the latest upload."""
-        set_line(self.line, "")
+    def clear(self, warning: str = "") -> None:
+        """Remove the message about the latest upload, or put a warning in its place."""
+        set_notice(self.line, "warning", warning)
 
     def static_html(self) -> markup.Html:
         return markup.Html("")
@@ -101,7 +108,7 @@ class Uploader(ipywidgets.HBox):
                 f"Uploading {name} ({format_bytes(size)}). "
                 "If this line stays, the file is too large for this Jupyter server."
             )
-        set_notice(self.line, severity, f"{message} {_UPLOAD_WORKAROUND}")
+        set_notice(self.line, severity, f"{message} {self._workaround}")
 
     def _save_files(self, change: traitlets.Bunch) -> None:
         for name, content in _uploaded_files(change.new):
@@ -109,11 +116,12 @@ class Uploader(ipywidgets.HBox):
             # The folder is named by the content, so that an upload never replaces an earlier one.
             folder = hashlib.sha256(content).hexdigest()[:8]
             file_name = PureWindowsPath(name).name.lstrip(".") or "data"
-            path = Path(_UPLOAD_FOLDER, folder, file_name)
+            path = Path(UPLOAD_FOLDER, folder, file_name)
             with staged(path) as scratch:
                 scratch.write_bytes(content)
             self._receive(str(path))
-            set_notice(self.line, "ok", f"Uploaded {file_name}.")
+            if not self.line.value:
+                set_notice(self.line, "ok", f"Uploaded {file_name}.")
 
 
 class _UploadLine(ipywidgets.HTML):

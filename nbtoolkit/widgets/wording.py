@@ -19,6 +19,7 @@ CONTROL_LABELS = {
     # The data picker has the arguments of `load_data`.
     "prompt": "Prompt",
     "response": "Answer",
+    "image": "Image",
     "system": "System prompt",
     "on_error": "Skip broken lines",
     "encoding": "Encoding",

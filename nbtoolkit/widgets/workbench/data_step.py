@@ -29,7 +29,7 @@ from nbtoolkit.widgets.base import (
     set_visible,
 )
 from nbtoolkit.widgets.control_panel import ControlPanel
-from nbtoolkit.widgets.data_picker import DataPicker, LoadArguments, typed_path
+from nbtoolkit.widgets.data_picker import COLUMN_ARGUMENTS, DataPicker, LoadArguments, images_left_behind, typed_path
 from nbtoolkit.widgets.uploader import Uploader
 from nbtoolkit.widgets.wording import for_widgets
 from nbtoolkit.widgets.workbench.data_choice import (
@@ -64,6 +64,7 @@ _TOKENIZING_FIELDS = (
     "revision",
     "trust_remote_code",
     "max_length",
+    "image_size",
     "chat_template",
     "new_tokens",
     "start_from",
@@ -269,7 +270,7 @@ class HeldOutPicker(Panel):
         self.split = None
         self._test_arguments = self._picker.arguments
         set_visible(self._file_controls, self.kind.value == HOLD_OUT_FILE)
-        self._uploader.clear()
+        self._uploader.clear(images_left_behind(typed_path(self.path.value)))
         self.guarded(self._split_data)()
         set_line(self._description, self._describe(self.split) if self.split else "")
         self.on_change()
@@ -291,7 +292,7 @@ class HeldOutPicker(Panel):
         if not source:
             raise ToolkitError(_NO_TEST_FILE)
         with_columns = self._picker.arguments
-        without_columns = {name: value for name, value in with_columns.items() if name not in ("prompt", "response")}
+        without_columns = {name: value for name, value in with_columns.items() if name not in COLUMN_ARGUMENTS}
         for arguments in (with_columns, without_columns):
             try:
                 rows = load_data(source, **arguments)

@@ -19,7 +19,7 @@ from nbtoolkit.methods import method_named
 from nbtoolkit.widgets.base import hidden_line, indented, labelled, set_line, set_visible, wrapping_row
 from nbtoolkit.widgets.charts import headline_charts, loss_chart
 from nbtoolkit.widgets.comparison import Comparison
-from nbtoolkit.widgets.data_picker import LoadArguments
+from nbtoolkit.widgets.data_picker import COLUMN_ARGUMENTS, LoadArguments
 from nbtoolkit.widgets.downloads import Download
 from nbtoolkit.widgets.teacher_picker import EndpointPicker
 from nbtoolkit.widgets.wording import for_widgets
@@ -40,7 +40,7 @@ _OWN_ROWS = "own"
 _NO_JUDGE = "None"
 _LOADED_JUDGE = "A model to load here"
 _SERVED_JUDGE = "A model on a server"
-_PROMPTING = ("prompt", "response", "system")
+_PROMPTING = (*COLUMN_ARGUMENTS, "system")
 _NOTHING_HELD_OUT = (
     'No rows were held out from this run. In the step Data, under "Hold out", choose a test file, or choose a share '
     "and train again."
@@ -271,7 +271,7 @@ def _has_other_rows(note: RunNote | None, test_source: str) -> bool:
 
 
 def _columns_in(arguments: LoadArguments) -> LoadArguments:
-    return {name: arguments[name] for name in ("prompt", "response") if name in arguments}
+    return {name: arguments[name] for name in COLUMN_ARGUMENTS if name in arguments}
 
 
 def _describe_test_file(rows: Data, run: Run) -> str:

@@ -30,7 +30,7 @@ from nbtoolkit.widgets.base import (
     set_visible,
     threads_can_draw,
 )
-from nbtoolkit.widgets.data_picker import ENCODING_HINT, first_records, records_html, typed_path
+from nbtoolkit.widgets.data_picker import ENCODING_HINT, first_records, images_left_behind, records_html, typed_path
 from nbtoolkit.widgets.downloads import Download
 from nbtoolkit.widgets.uploader import Uploader
 from nbtoolkit.widgets.wording import CONTROL_LABELS
@@ -114,6 +114,8 @@ class LabelStep(WorkbenchStep):
 
         set_visible(self.confidence, self._knows_labels)
         set_visible(self.limit, self._run_picker.run is not None and not self._classifies)
+        run = self._run_picker.run
+        set_visible(self.image, run is not None and run.record.trained.kinds.image_size is not None)
         self._draw_threshold()
 
     def forget_outcome(self) -> None:
@@ -135,10 +137,11 @@ class LabelStep(WorkbenchStep):
         self._uploader.layout.margin = PAST_THE_LABELS
         self._first_rows = ipywidgets.HTML()
         self.column = labelled(ipywidgets.Dropdown, CONTROL_LABELS["prompt"], options=[_AS_IN_TRAINING])
+        self.image = labelled(ipywidgets.Dropdown, CONTROL_LABELS["image"], options=[_AS_IN_TRAINING])
         self.encoding = labelled(ipywidgets.Text, CONTROL_LABELS["encoding"], continuous_update=False)
         self.encoding.placeholder = ENCODING_HINT
         self.skip = labelled(ipywidgets.Checkbox, CONTROL_LABELS["on_error"])
-        self._options = ipywidgets.VBox([self._first_rows, self.column, self.encoding, self.skip])
+        self._options = ipywidgets.VBox([self._first_rows, self.column, self.image, self.encoding, self.skip])
         set_visible(self._options, False)
         self.confidence = labelled(
             ipywidgets.Checkbox, "Keep to the trained labels, and add the confidence", value=True
@@ -150,7 +153,8 @@ class LabelStep(WorkbenchStep):
         self.target.placeholder = "A .csv or .jsonl file"
         self._outcome_line = hidden_line()
 
-        self._controls = (self.source, self.column, self.encoding, self.skip, self.confidence, self.limit, self.target)
+        reading = (self.source, self.column, self.image, self.encoding, self.skip)
+        self._controls = (*reading, self.confidence, self.limit, self.target)
         self.source.observe(self.guarded(self._show_source), "value")
         self.encoding.observe(self.guarded(self._show_source), "value")
         for control in (*self._controls, self.accuracy):
@@ -171,14 +175,15 @@ class LabelStep(WorkbenchStep):
     def _show_source(self, change: object) -> None:
         """Show the file's first rows, offer its columns, and let the target follow its name unless one was typed."""
         source = typed_path(self.source.value)
-        self._uploader.clear()
+        self._uploader.clear(images_left_behind(source))
         records = first_records(source, self.encoding.value.strip() or None) if source else []
         self._first_rows.value = records_html(records, f"The first rows of {os.path.basename(source)}")
         set_visible(self._options, bool(source))
-        chosen = self.column.value
         columns = list(dict.fromkeys(str(name) for record in records for name in record))
-        self.column.options = [_AS_IN_TRAINING, *((name, name) for name in columns)]
-        self.column.index = columns.index(chosen) + 1 if chosen in columns else 0
+        for dropdown in (self.column, self.image):
+            chosen = dropdown.value
+            dropdown.options = [_AS_IN_TRAINING, *((name, name) for name in columns)]
+            dropdown.index = columns.index(chosen) + 1 if chosen in columns else 0
         if self.target.value in ("", self._suggested_target):
             self._suggested_target = f"exports/{Path(source).stem}-labelled.csv" if source else ""
             self.target.value = self._suggested_target
@@ -258,7 +263,11 @@ class LabelStep(WorkbenchStep):
         source = typed_path(self.source.value)
         if not source:
             raise ToolkitError("Type the path of the file to label, or upload it.")
-        options = {"prompt": self.column.value, "encoding": self.encoding.value.strip() or None}
+        options = {
+            "prompt": self.column.value,
+            "image": self.image.value,
+            "encoding": self.encoding.value.strip() or None,
+        }
         return PromptFile(source, options | {"on_error": "skip" if self.skip.value else "raise"})
 
     def _start(self, write: Callable[[], None], row_count: int) -> None:
