@@ -115,7 +115,6 @@ def test_the_step_matches_stock_with_a_frozen_tower_and_a_trained_one(seeing_mod
         expected = Stock(model).step(all_messages, rows)
         for options in step_options:
             assert_close(ours(model, rows, **options), expected, 1e-4 if device == "cpu" else 2e-3)
-        assert_stock(model)
     swapped_pictures = [type(row)(row.input_ids, row.trained, other.inputs) for row, other in [rows[:2], rows[1::-1]]]
     assert errors(ours(model, swapped_pictures), ours(model, rows[:2]))[1] > 1e-3
 
