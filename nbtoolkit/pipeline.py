@@ -76,6 +76,7 @@ def load_data(
     prompt: str | None = None,
     response: str | None = None,
     system: str | None = None,
+    image: str | Iterable[str] | None = None,
     on_error: str = "raise",
     encoding: str | None = None,
     ignore: str | Iterable[str] = (),
@@ -87,6 +88,8 @@ def load_data(
     source: a file, folder, Hub data set, Dataset, DataFrame or list of dicts.
     prompt, response, system: a column's name or a template over columns, where the layout is not detected.
         response="" reads prompts without answers.
+    image: the column of images, or several, where they are not detected. Paths are relative to the file. Beside
+        images, `prompt` may also be words without a column, such as "Read this receipt."
     on_error: "raise" at a broken line, or "skip" and list it.
     encoding: of text files, such as "cp1250". It is guessed otherwise.
     ignore: fields to set aside, such as "images". They stay in `data.extras`.
@@ -102,6 +105,7 @@ def load_data(
             prompt=prompt,
             response=response,
             system=system,
+            image=image,
             on_error=on_error,
             encoding=encoding,
             ignore=ignore,

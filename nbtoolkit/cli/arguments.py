@@ -63,14 +63,16 @@ def recipe_from(args: argparse.Namespace, names: Iterable[str] = ALL_FIELDS) -> 
 # The data
 
 
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that say how to read a data file."""
+def add_reading_arguments(parser: argparse.ArgumentParser, *, image_also: str = "") -> None:
+    """Add the flags that say how to read a data file. `image_also` says what else --image is to this command."""
     group = parser.add_argument_group("reading the data")
     group.add_argument(
         "--prompt", metavar="COLUMN", help="the prompt's column, or a template such as '{title}: {body}'"
     )
     group.add_argument("--response", metavar="COLUMN", help="the answer's column, or a template; '' for no answers")
     group.add_argument("--system", metavar="TEXT", help="a system prompt, or its column or template")
+    image_help = f"the column of images; give the flag once for each{image_also}"
+    group.add_argument("--image", action="append", metavar="COLUMN", help=image_help)
     group.add_argument(
         "--on-error", choices=ON_ERROR, default="raise", help="stop at a broken line, or skip and list it"
     )
@@ -83,7 +85,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `load_data` that the flags give."""
-    return {name: getattr(args, name) for name in _READING_OPTIONS}
+    return {name: getattr(args, name) for name in _READING_OPTIONS} | ({"image": args.image} if args.image else {})
 
 
 def data_from(path: str, args: argparse.Namespace, method: str | None) -> Data:
@@ -94,9 +96,7 @@ def data_from(path: str, args: argparse.Namespace, method: str | None) -> Data:
     return data
 
 
-def read_without_warnings(
-    path: str, args: argparse.Namespace, needs_answers: bool | None, **changes: str | None
-) -> Data:
+def read_without_warnings(path: str, args: argparse.Namespace, needs_answers: bool | None, **changes: object) -> Data:
     """Load `path` by the command's flags, and leave its warnings to the caller. `changes` replace flags."""
     options = reading_options(args) | changes
     with args.terminal.progress() as progress:
@@ -125,7 +125,7 @@ class InputFile:
     def __init__(self, path: str, args: argparse.Namespace) -> None:
         self._path = path
         self._args = args
-        self.source = SourceForModel(self._read, args.prompt, args.response)
+        self.source = SourceForModel(self._read, args.prompt, args.response, args.image)
 
     def test_rows(self, template: PromptTemplate | None, method: str, labels: Sequence[str]) -> Data:
         """The prompts with their expected answers. `template`, `method` and `labels` are those of training."""
@@ -133,5 +133,5 @@ class InputFile:
         _print_warnings(data, self._args)
         return data
 
-    def _read(self, needs_answers: bool, **changes: str | None) -> Data:
+    def _read(self, needs_answers: bool, **changes: object) -> Data:
         return read_without_warnings(self._path, self._args, needs_answers, **changes)

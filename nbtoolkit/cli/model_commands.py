@@ -54,7 +54,7 @@ def add_generate_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LABEL",
         help="with --confidence, a possible answer; give the flag once for each (default: those of training)",
     )
-    add_reading_arguments(parser)
+    add_reading_arguments(parser, image_also=". Without --input, it is the file of a picture to ask about")
 
 
 def run_generate(args: argparse.Namespace) -> Outcome:
@@ -62,7 +62,8 @@ def run_generate(args: argparse.Namespace) -> Outcome:
     from nbtoolkit.model.generation import Request
     from nbtoolkit.model.labels import Label
 
-    if bool(args.prompts) == bool(args.input):
+    pictures = [] if args.input else args.image or []
+    if bool(args.prompts or pictures) == bool(args.input):
         raise ToolkitError("Give either prompts or --input FILE.")
     if args.output:
         answer_tables.require_free_or_unfinished(args.output, overwrite=args.overwrite)
@@ -83,9 +84,10 @@ def run_generate(args: argparse.Namespace) -> Outcome:
         classifies=args.confidence or bool(args.labels),
     )
     with args.terminal.progress() as progress:
-        rows = (
-            labelling.rows_of_file(model, file, progress) if file else labelling.rows_of(model, args.prompts, progress)
-        )
+        if file:
+            rows = labelling.rows_of_file(model, file, progress)
+        else:
+            rows = labelling.rows_of(model, args.prompts or [], progress, pictures)
         answers = labelling.answer_rows(model, rows, request, args.output, progress, overwrite=args.overwrite)
 
     prompts = [row.question for row in rows]

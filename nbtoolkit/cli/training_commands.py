@@ -34,7 +34,6 @@ CLUSTER_OPTIONS: dict[str, dict[str, Any]] = {
     "hours": {"type": float, "help": "slurm, sagemaker: the time limit"},
     "cpus": {"type": int, "help": "slurm, kubeflow: cores on each node"},
     "memory": {"help": "slurm, kubeflow: RAM on each node (default: what the plan needs)"},
-    "image": {"help": "kubeflow, sagemaker: the container image"},
     "account": {"help": "slurm: the account to charge"},
     "partition": {"help": "slurm: the partition"},
     "directives": {"action": "append", "help": "slurm: one more #SBATCH option, as --directives=--qos=high"},
@@ -76,7 +75,7 @@ def run_plan(args: argparse.Namespace) -> Outcome:
     return Outcome(_plan_as_text(plan, args.terminal), plan.to_dict())
 
 
-def add_train_arguments(parser: argparse.ArgumentParser) -> None:
+def add_train_arguments(parser: argparse.ArgumentParser, image_also: str = "") -> None:
     _add_recipe_arguments(parser)
     parser.add_argument("data", metavar="DATA", help="the training data")
     parser.add_argument("--eval-data", metavar="DATA", help="rows to measure the held-out loss on")
@@ -84,7 +83,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-resume", dest="resume", action="store_false", help="start afresh even if a matching run exists"
     )
     parser.add_argument("--force", action="store_true", help="try even if the plan does not fit")
-    add_reading_arguments(parser)
+    add_reading_arguments(parser, image_also=image_also)
 
 
 def run_train(args: argparse.Namespace) -> Outcome:
@@ -108,8 +107,9 @@ def run_train(args: argparse.Namespace) -> Outcome:
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", choices=TARGETS, default="local", help="where to train (default: local)")
     parser.add_argument("--processes", type=int, help="on each node (default for local: one for each GPU)")
-    add_train_arguments(parser)
+    add_train_arguments(parser, image_also=". For kubeflow and sagemaker, it is the container image")
     group = parser.add_argument_group("cluster jobs")
+    group.add_argument("--image-column", action="append", metavar="COLUMN", help="the column of images, for any target")
     group.add_argument("--submit", action="store_true", help="submit the job as well as write it")
     for name, arguments in CLUSTER_OPTIONS.items():
         group.add_argument(flag_for(name), **arguments)
@@ -120,10 +120,13 @@ def run_launch(args: argparse.Namespace) -> Outcome:
 
     if args.submit and args.target == "local":
         raise ToolkitError("--submit is for a cluster job. Add --target, or leave it out to train here.")
+    cluster_options = {name: getattr(args, name) for name in CLUSTER_OPTIONS if getattr(args, name) is not None}
+    if args.image and args.target in ("kubeflow", "sagemaker"):
+        cluster_options["image"], args.image = args.image[-1], None
+    args.image = args.image_column or args.image
     recipe = recipe_from(args)
     data = data_from(args.data, args, recipe.method)
     eval_data = data_from(args.eval_data, args, recipe.method) if args.eval_data else None
-    cluster_options = {name: getattr(args, name) for name in CLUSTER_OPTIONS if getattr(args, name) is not None}
     with args.terminal.progress() as progress:
         result = pipeline.launch(
             recipe,

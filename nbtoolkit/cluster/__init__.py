@@ -39,7 +39,8 @@ def start(
         if name not in known_options:
             raise not_one_of(f"{target} option", name, known_options)
 
-    spec_options = {name: value for name, value in options.items() if name in spec_defaults}
-    target_options = {name: value for name, value in options.items() if name not in spec_defaults}
+    # Where a target has a container, `image` is that, and not the column of images.
+    spec_options = {name: value for name, value in options.items() if name not in target_defaults}
+    target_options = {name: value for name, value in options.items() if name in target_defaults}
     spec = make_spec(recipe, data, processes, progress, **spec_options)
     return start_target(spec, progress, **target_options)

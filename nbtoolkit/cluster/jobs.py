@@ -1,7 +1,7 @@
 """A job: what the workers are to train, and the folder that carries it to them with a copy of the toolkit.
 
     job.json, recipe.toml   the settings
-    data/                   the rows
+    data/                   the rows, and for a cluster their images
     rewards/                the user's modules that hold reward functions
     start/                  the adapter that the run goes on from
     start.py, needs.txt     what each node runs (node.py), and the packages that it needs
@@ -74,7 +74,7 @@ class JobSpec:
     resume: bool
     force: bool
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, *, copy_images: bool = False) -> None:
         """Write the settings, the rewards' modules and the rows.
 
         The rows are written as they were read here, so every rank has the same ones and guesses nothing.
@@ -83,9 +83,9 @@ class JobSpec:
         write_text(folder / SETTINGS, json.dumps(settings, indent=1) + "\n")
         self.recipe.save(folder / RECIPE)
         _copy_reward_modules(self.recipe, folder / _REWARD_MODULES)
-        self.data.save(folder / DATA / _TRAIN_ROWS, extras=True)
+        self.data.save(folder / DATA / _TRAIN_ROWS, extras=True, copy_images=copy_images)
         if self.eval_data is not None:
-            self.eval_data.save(folder / DATA / _EVAL_ROWS, extras=True)
+            self.eval_data.save(folder / DATA / _EVAL_ROWS, extras=True, copy_images=copy_images)
 
     @classmethod
     def load(cls, folder: Path, *, data: Path | None = None) -> JobSpec:
@@ -126,6 +126,7 @@ def make_spec(
     prompt: str | None = None,
     response: str | None = None,
     system: str | None = None,
+    image: str | Iterable[str] | None = None,
     on_error: str = "raise",
     encoding: str | None = None,
     ignore: str | Iterable[str] = (),
@@ -153,6 +154,7 @@ def make_spec(
             prompt=prompt,
             response=response,
             system=system,
+            image=image,
             ignore=ignore,
             on_error=on_error,
             encoding=encoding,
@@ -290,7 +292,7 @@ def write_job(spec: JobSpec, directory: Path, name: str | None, file: str, rende
 
 def _fill_folder(spec: JobSpec, folder: Path) -> None:
     """Write all that a node needs, which is the same for every target."""
-    spec.save(folder)
+    spec.save(folder, copy_images=True)
     if spec.recipe.start_from:
         peft_adapter.find(spec.recipe.start_from).copy_to(folder / _START_ADAPTER)
     requirements = [line for line in wheels.requirements() if not line.startswith(("ipywidgets", "matplotlib"))]

@@ -152,7 +152,8 @@ def _instances_that_fit(spec: JobSpec, nodes: int, planning: Planning) -> str:
 
 def _volume_gb(spec: JobSpec, instance_type: str, asked: int | None, sizing: Sizing) -> int:
     """The size of the volume to ask for. A job that would fill its disk is refused."""
-    needed = math.ceil(sizing.disk_bytes / 10**9)
+    images = [*spec.data.images, *(spec.eval_data.images if spec.eval_data else ())]
+    needed = math.ceil((sizing.disk_bytes + sum(Path(image.path).stat().st_size for image in images)) / 10**9)
     instance = INSTANCES.get(instance_type)
     room = instance.disk_gb if instance else asked or needed
     if needed > room and not spec.force:
@@ -246,6 +247,7 @@ def _upload(upload_file: Callable[[str, str, str], object], request: _Request, r
         source = channel_folders.get(channel["ChannelName"])
         if source is None:  # The user has added it to the request.
             continue
-        for file in sorted(source.iterdir()):
-            if file.is_file() and not file.name.startswith("."):  # A model's files lie at its folder's top.
-                upload(file, channel["DataSource"]["S3DataSource"]["S3Uri"] + file.name)
+        # The rows have their images in folders, whereas a model's files lie at its folder's top.
+        for file in sorted(source.rglob("*") if channel["ChannelName"] == DATA else source.iterdir()):
+            if file.is_file() and not file.name.startswith("."):
+                upload(file, channel["DataSource"]["S3DataSource"]["S3Uri"] + file.relative_to(source).as_posix())

@@ -13,11 +13,12 @@ import base64
 import functools
 import hashlib
 import io
+import itertools
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ IMAGE_MARK = "\ufffc"
 """Unicode's object replacement character. In a message without "images" it is only text."""
 WRITTEN_MARK = "<image>"
 """How LLaVA's and LLaMA-Factory's files mark an image's place, and how one is shown in text."""
+WRITTEN_MARKS = re.compile(WRITTEN_MARK + r"\n?")
 MOST_PIXELS = 80_000_000
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 IMAGE_ENDINGS += (".heic",)  # It cannot be opened, but should be refused by name and not passed over.
@@ -39,11 +41,11 @@ IMAGE_ENDINGS += (".heic",)  # It cannot be opened, but should be refused by nam
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _ACCEPTED = "the file of an image, its bytes, a data URL or a PIL image"
 _EXIF_QUARTER_TURNS = (5, 6, 7, 8)
-_WRITTEN_MARKS = re.compile(WRITTEN_MARK + r"\n?")
 _BASE64 = re.compile(r"[A-Za-z0-9+/\n]{60,}={0,2}\s*")
 # Under these keys, the formats of messages have an image, or the object that holds it.
 _SOURCE_KEYS = ("bytes", "data", "base64", "image", "imageurl", "source", "path", "url", "s3location", "uri", "fileuri")
 _DEEPEST_SOURCE = 4
+_TEMPORARY_PREFIX = "nbtoolkit-images-"
 _MOST_REMEMBERED = 4096
 _inspected: dict[str, tuple[tuple[int, int], str]] = {}
 
@@ -70,7 +72,7 @@ class ImageFile(NamedTuple):
         """
         source = source_in(source)
         if isinstance(source, Image.Image):
-            source = _as_png(source)
+            source = _file_content(source)
         elif isinstance(source, str) and _is_base64(source) and not os.path.isfile(path_of(source, folder)):
             source = _from_base64(source)
         if isinstance(source, bytes | bytearray | memoryview):
@@ -115,6 +117,10 @@ class ImageFile(NamedTuple):
     def is_unchanged(self) -> bool:
         return os.path.isfile(self.path) and _digest_of(self.path) == self.digest
 
+    @property
+    def is_temporary(self) -> bool:
+        return Path(self.path).parent.name.startswith(_TEMPORARY_PREFIX)
+
     def require_unchanged(self) -> None:
         """Refuse a file that is gone or was replaced, since all that is known of its row goes by the digest."""
         if not self.is_unchanged:
@@ -139,6 +145,10 @@ def images_in(messages: Iterable[Mapping[str, CellValue]]) -> list[ImageFile]:
     return [ImageFile.from_record(record) for message in messages for record in message.get("images", ())]
 
 
+def image_digests(messages: Iterable[Mapping[str, CellValue]]) -> tuple[str, ...]:
+    return tuple(record["digest"] for message in messages for record in message.get("images", ()))
+
+
 def place_images(messages: list[dict[str, CellValue]], images: Sequence[ImageFile], *, turn: int = 0) -> None:
     """Put images that came beside a conversation into its messages.
 
@@ -149,7 +159,7 @@ def place_images(messages: list[dict[str, CellValue]], images: Sequence[ImageFil
     if not any(None in message.get("images", ()) for message in takers):
         for message in takers:
             if "images" not in message and WRITTEN_MARK in message["content"]:
-                content = with_marks(message["content"], 0)
+                content = WRITTEN_MARKS.sub(IMAGE_MARK, message["content"].replace(IMAGE_MARK, ""))
                 message.update(content=content, images=[None] * content.count(IMAGE_MARK))
     marks = sum(message.get("images", []).count(None) for message in takers)
     if marks and marks != len(images):
@@ -163,15 +173,35 @@ def place_images(messages: list[dict[str, CellValue]], images: Sequence[ImageFil
         questions = [message for message in takers if message["role"] == "user"] or takers
         if not questions:
             raise BadImage("the record has an image, but no user's message that it could stand in")
-        questions[turn].update(content=with_marks(questions[turn]["content"], len(images)), images=list(records))
+        words = questions[turn]["content"].replace(IMAGE_MARK, "")
+        questions[turn].update(content=IMAGE_MARK * len(images) + words, images=list(records))
     elif {image.digest for image in images} - {image.digest for image in images_in(takers)}:
         raise BadImage("the record has images inside its messages, and others beside them that have no place there")
 
 
-def with_marks(text: str, count: int) -> str:
-    """The text with an `IMAGE_MARK` for each "<image>" in it, or if it has none, with `count` of them in front."""
-    marked, found = _WRITTEN_MARKS.subn(IMAGE_MARK, text.replace(IMAGE_MARK, ""))
-    return marked if found else IMAGE_MARK * count + marked
+def without_paths(row: Mapping[str, CellValue]) -> Mapping[str, CellValue]:
+    """A row as it is compared with others: with only the digest of each image. A row of text stays as it is."""
+    return with_images_as(row, lambda image: image.digest)
+
+
+def with_images_as(row: Mapping[str, CellValue], convert: Callable[[ImageFile], CellValue]) -> Mapping[str, CellValue]:
+    """The row with `convert(image)` in place of each record. Its messages' keys get an order that reading keeps."""
+    if not any("images" in message for message in row.get("messages", ())):
+        return row
+    messages = [
+        dict(sorted(message.items())) | {"images": list(map(convert, images_in([message])))}
+        if "images" in message
+        else message
+        for message in row["messages"]
+    ]
+    return {**row, "messages": messages}
+
+
+def with_file_names(text: str, images: Iterable[ImageFile]) -> str:
+    """A text with the name of each image's file in place of its mark, as in "[a.png] What is the total?"."""
+    names = [f"[{shortened(os.path.basename(image.path))}] " for image in images]
+    pieces = text.split(IMAGE_MARK, len(names)) if names else [text]
+    return "".join(itertools.chain.from_iterable(itertools.zip_longest(pieces, names, fillvalue="")))
 
 
 def source_in(value: object) -> object:
@@ -182,6 +212,13 @@ def source_in(value: object) -> object:
         fields = {str(key).lower().replace("_", ""): cell for key, cell in value.items()}
         value = next((fields[key] for key in _SOURCE_KEYS if is_filled(fields.get(key))), None)
     return value
+
+
+def looks_like_image(cell: object) -> bool:
+    """Whether a cell is an image, or is named as the file of one is."""
+    return is_embedded(cell) or (
+        isinstance(cell, str | os.PathLike) and str(cell).strip().lower().endswith(IMAGE_ENDINGS)
+    )
 
 
 def is_embedded(cell: object) -> bool:
@@ -224,6 +261,8 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
             is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _EXIF_QUARTER_TURNS
             image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
             image.load()
+            if image.format == "TIFF":  # Loading has turned it.
+                width, height = image.size
             return (height, width) if is_turned else (width, height), f".{image.format}".lower()
     except Image.DecompressionBombError:
         raise too_large from None
@@ -235,20 +274,31 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
 
 def _in_rgb(image: Image.Image) -> Image.Image:
     """Convert to RGB. Pillow's `convert` alone would clip 16 bits to white, and show what transparency hides."""
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 2**16 - 1) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        # Modes of 32 bits do not say what white is.
+        whites = [white for white in (1, 255) if ";16" not in image.mode and values.max() <= white]
+        image = Image.fromarray(
+            (values * np.float32(255 / min(whites, default=65535))).round().clip(0, 255).astype(np.uint8)
+        )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _as_png(image: Image.Image) -> bytes:
+def _file_content(image: Image.Image) -> bytes:
+    """The file of an image that was only opened, so that it has the same digest as by its path. Otherwise a PNG."""
+    file = getattr(image, "fp", None)
+    is_untouched = getattr(image, "tile", None) and image.tell() == 0 and image.format in (*_FORMATS, "MPO")
+    if is_untouched and file and not file.closed:
+        file.seek(0)
+        return bytes(file.read())
     if image.width * image.height > MOST_PIXELS:
         raise BadImage(f"the image has more than {MOST_PIXELS:,} pixels (scale it down)")
     content = io.BytesIO()
     try:
         _in_rgb(ImageOps.exif_transpose(image)).save(content, "PNG", compress_level=1)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, AttributeError, AssertionError) as error:  # The last two if its file was closed.
         raise BadImage(f"the image cannot be read ({error})") from None
     return content.getvalue()
 
@@ -272,4 +322,4 @@ def _digest_of(path: str) -> str:
 
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="nbtoolkit-images-")
+    return tempfile.TemporaryDirectory(prefix=_TEMPORARY_PREFIX)

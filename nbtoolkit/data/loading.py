@@ -16,6 +16,7 @@ import pyarrow as pa
 from nbtoolkit import events
 from nbtoolkit.common.errors import ToolkitError, not_one_of, refused, switch
 from nbtoolkit.common.messages import message_of, setting
+from nbtoolkit.common.units import MIB
 from nbtoolkit.data.columns import CELLS, PROMPTING, NeedsMedia, UnclearColumns, UnusedFields, normalize_name
 from nbtoolkit.data.images import BadImage
 from nbtoolkit.data.layouts.converter import Converter
@@ -39,6 +40,7 @@ from nbtoolkit.events import Listener, Note, Progress
 ON_ERROR = ("raise", "skip")
 # A file's layout is found from so many of its first records.
 _RECORDS_INSPECTED = 200
+_MOST_BYTES_INSPECTED = 64 * MIB  # Records that hold their images can be large.
 _NO_ANSWERS = "No column is clearly the answer, so the rows are read as prompts alone, which only GRPO trains on."
 
 
@@ -253,7 +255,13 @@ class _SourceLoader:
     def _rows_of_part(self, part_name: str, records: Iterable[Record]) -> Iterator[_EncodedRow]:
         """The rows of one file or table."""
         remaining = map(self._split_off_saved_keys, records)
-        first = list(itertools.islice(remaining, _RECORDS_INSPECTED))
+        first = []
+        size = 0
+        for item in remaining:
+            first.append(item)
+            size += _size_of(item[0].value)
+            if len(first) == _RECORDS_INSPECTED or size > _MOST_BYTES_INSPECTED:
+                break
         converter = self._converter_for(part_name, [record for record, _ in first])
         for record, saved_cells in itertools.chain(first, remaining):
             try:
@@ -272,6 +280,7 @@ class _SourceLoader:
                     raise _broken_record_error(record.place, cause) from None
                 self._skipped.append(f"{record.place}: " + message_of(cause))
             else:
+                self._reading.has_images |= any(b'"images": [{"path"' in row.row for row in rows)
                 yield from rows
 
     def _split_off_saved_keys(self, record: Record) -> tuple[Record, dict[str, CellValue]]:
@@ -314,9 +323,11 @@ class _SourceLoader:
     def _with_prompting(self, origin: Origin) -> Origin:
         """Add the columns of the prompt and the answer, and the prompt template if all files have the same one."""
         saved = self._saved_prompting
-        templates = {PromptTemplate(layout.prompt, layout.context) for layout in self._layouts if layout.prompt}
+        templates = [
+            PromptTemplate(layout.prompt, layout.context, layout.images) for layout in self._layouts if layout.prompt
+        ]
         try:
-            templates |= {PromptTemplate.from_json(entry["template"]) for entry in saved if entry["template"]}
+            templates += [PromptTemplate.from_json(entry["template"]) for entry in saved if entry["template"]]
             names_system = self._options.system is not None or any(entry["names_system"] for entry in saved)
             saved_columns = [(entry.get("prompt_column"), entry.get("answer_column")) for entry in saved]
             if not all(isinstance(column, str | None) for column in itertools.chain.from_iterable(saved_columns)):
@@ -332,13 +343,25 @@ class _SourceLoader:
             layout = self._layouts[0]
             prompt_column = layout.prompt.column if layout.prompt else None
             answer_column = layout.response.column if layout.response else None
+        template = PromptTemplate.shared_by(templates)
+        if (
+            template and self._reading.has_images and not template.images
+        ):  # They were not in a column of the first records.
+            template = replace(template, images=("images",))
         return replace(
             origin,
             prompt_column=prompt_column,
             answer_column=answer_column,
-            prompt_template=templates.pop() if len(templates) == 1 else None,
+            prompt_template=template,
             names_system=names_system,
         )
+
+
+def _size_of(value: object, depth: int = 6) -> int:
+    """About how many bytes a record's texts and binary cells have."""
+    if isinstance(value, dict | list) and depth:
+        return sum(_size_of(item, depth - 1) for item in (value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else 0
 
 
 def _broken_record_error(place: str, cause: BadRecord) -> ToolkitError:

@@ -11,6 +11,7 @@ import numpy as np
 
 from nbtoolkit.common.errors import ToolkitError, not_negative, refused
 from nbtoolkit.data.loading import load_for_any
+from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import counted, rows_of
 from nbtoolkit.data.rows import Data, Origin
 
@@ -102,7 +103,7 @@ def _origin_of(sets: list[Data]) -> Origin:
         harmless="; ".join(dict.fromkeys(origin.harmless for origin in origins if origin.harmless)),
         prompt_column=_shared(origin.prompt_column for origin in origins),
         answer_column=_shared(origin.answer_column for origin in origins),
-        prompt_template=_shared(origin.prompt_template for origin in origins),
+        prompt_template=PromptTemplate.shared_by(origin.prompt_template for origin in origins),
         names_system=any(origin.names_system for origin in origins),
     )
 

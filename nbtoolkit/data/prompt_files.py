@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbtoolkit.common.files import PathLike
@@ -14,7 +15,7 @@ from nbtoolkit.data.layouts.fields import LayoutOptions
 from nbtoolkit.data.loading import load_for
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.readers.sources import open_source
-from nbtoolkit.data.records import BadRecord, PathToAnswer, Reading
+from nbtoolkit.data.records import BadRecord, PathToAnswer, Reading, Record
 from nbtoolkit.data.rows import Data
 from nbtoolkit.data.trained_columns import SourceForModel
 from nbtoolkit.events import Listener, Note
@@ -39,7 +40,7 @@ class PromptFile:
         self._path = PathToAnswer(os.fspath(path))
         self._options = dict(options)
         self._last_options = self._options
-        self._source = SourceForModel(self._read, options.get("prompt"), options.get("response"))
+        self._source = SourceForModel(self._read, options.get("prompt"), options.get("response"), options.get("image"))
 
     @property
     def path(self) -> str:
@@ -62,16 +63,19 @@ class PromptFile:
             return data.extras
         return [_with_plain_cells(extras, record) for extras, record in zip(data.extras, records, strict=True)]
 
-    def _read(self, needs_answers: bool, **changes: str | None) -> Data:
+    def _read(self, needs_answers: bool, **changes: object) -> Data:
         self._last_options = self._options | changes
         return load_for(self._path, needs_answers=needs_answers, **self._last_options)
 
     def _read_prompts(self, template: PromptTemplate | None) -> Data:
+        self._source.take_images(template)
+        if self._source.image:
+            self._options["image"] = self._source.image
         prompt = self._source.prompt_argument(template)
         response = self._options.get("response") or ""
         detected = self._source.detected
         if detected is not None and prompt == self._options.get("prompt"):
-            is_chat_or_text = not (prompt or detected.origin.prompt_column)
+            is_chat_or_text = not (prompt or detected.origin.prompt_column or _has_image_columns(detected))
             if is_chat_or_text or response:
                 return detected
         try:
@@ -101,14 +105,30 @@ class PromptFile:
         options = self._last_options
         ignore = options.get("ignore") or ()
         ignored = frozenset(map(column_names.normalize_name, [ignore] if isinstance(ignore, str) else ignore))
+        image = options.get("image") or ()
         request = LayoutOptions(options.get("prompt"), options.get("response"), options.get("system"), ignored)
+        request = replace(request, image=(image,) if isinstance(image, str) else tuple(image))
         _, parts = open_source(self._path, Reading(request.is_header, options.get("encoding"), keeps_empty_rows=True))
         records = []
         for _, part in parts:
-            records += [record for record in part if not isinstance(record.value, BadRecord)]
+            records += [_without_structures(record) for record in part if not isinstance(record.value, BadRecord)]
         if len(records) > len(data):
             records = [record for record in records if not _was_skipped(record.place, data)]
         return [record.value for record in records]
+
+
+def _has_image_columns(data: Data) -> bool:
+    return bool(data.origin.prompt_template and data.origin.prompt_template.images)
+
+
+def _without_structures(record: Record) -> Record:
+    """The record with only the names of the cells that are not plain, since those may hold whole images."""
+    fields = record.value if isinstance(record.value, dict) else {}
+    return record._replace(value={name: cell if _is_plain(cell) else () for name, cell in fields.items()})
+
+
+def _is_plain(cell: object) -> bool:
+    return cell is None or isinstance(cell, str | int | float)
 
 
 def _was_skipped(place: str, data: Data) -> bool:
@@ -120,7 +140,7 @@ def _with_plain_cells(extras: Cells, record: object) -> Cells:
     fields = record if isinstance(record, dict) else {}
     cells = {}
     for name, cell in fields.items():
-        if cell is None or isinstance(cell, str | int | float):
+        if _is_plain(cell):
             cells[str(name)] = cell
         elif name in extras:
             cells[name] = extras[name]

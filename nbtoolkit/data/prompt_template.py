@@ -5,13 +5,14 @@ It is stored with the adapter, so that later prompts can be written in the same 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import JsonValue
 from nbtoolkit.data.columns import Template, find_column, listed
+from nbtoolkit.data.images import IMAGE_MARK, WRITTEN_MARKS
 from nbtoolkit.data.records import as_text
 
 _Cells = Mapping[Any, object]
@@ -26,6 +27,8 @@ class PromptTemplate:
     """Its parts are in turn the template's own words and a column's name, and begin and end with words."""
     context: tuple[str, ...] = ()
     """Optional columns that follow after an empty line, such as Alpaca's "input"."""
+    images: tuple[str, ...] = ()
+    """The columns of images. With those, the template may be words without a column, or empty."""
 
     def __str__(self) -> str:
         return str(self.template)
@@ -35,13 +38,24 @@ class PromptTemplate:
         """Read what `to_json` wrote. Anything else raises KeyError, TypeError or ValueError."""
         parts = tuple(fields["parts"])
         context = tuple(fields["context"])
-        has_columns = len(parts) >= 3 and len(parts) % 2 == 1
-        if not has_columns or not all(isinstance(part, str) for part in parts + context):
+        images = tuple(fields.get("images", ()))
+        has_columns = (len(parts) >= 3 or images) and len(parts) % 2 == 1
+        if not has_columns or not all(isinstance(part, str) for part in parts + context + images):
             raise ValueError("the prompt template is damaged")
-        return cls(Template(parts), context)
+        return cls(Template(parts), context, images)
+
+    @classmethod
+    def shared_by(cls, templates: Iterable[PromptTemplate | None]) -> PromptTemplate | None:
+        """The one template of several sources, with the image columns of them all. None if they differ."""
+        every = list(templates)
+        different = {template and replace(template, images=()) for template in every}
+        shared = different.pop() if len(different) == 1 else None
+        images = dict.fromkeys(column for template in every if template for column in template.images)
+        return shared and replace(shared, images=tuple(images))
 
     def to_json(self) -> dict[str, list[str]]:
-        return {"parts": list(self.template.parts), "context": list(self.context)}
+        images = {"images": list(self.images)} if self.images else {}
+        return {"parts": list(self.template.parts), "context": list(self.context), **images}
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -50,8 +64,8 @@ class PromptTemplate:
 
     @property
     def is_one_column(self) -> bool:
-        """Whether it only names a column, and adds no words of its own."""
-        return self.template.column is not None
+        """Whether it only names a column, or leaves the images alone, and adds no words of its own."""
+        return self.template.column is not None or self.template.parts == ("",)
 
     def missing_in(self, record: _Cells) -> list[str]:
         """Those of its columns that the record lacks. As in `load_data`, case and spacing do not matter."""
@@ -75,13 +89,32 @@ class PromptTemplate:
 
     def fill_with_text(self, text: str) -> str:
         """Put a bare string into a template of one column. Text that already has the template's form stays as it is."""
+        if not self.columns:
+            return text or str(self)
         if len(self.columns) > 1 or self.matches(text):
             return text
         return self.template.fill({self.columns[0]: text})
 
+    def with_marks(self, filled: str, count: int) -> str:
+        """The filled template with the marks of `count` images: where it has places for as many, or else in front."""
+        if not self.images:
+            return IMAGE_MARK * count + filled
+        marked, places = WRITTEN_MARKS.subn(IMAGE_MARK, filled)
+        return marked if places == count else IMAGE_MARK * count + WRITTEN_MARKS.sub("", filled)
+
+    @property
+    def _words(self) -> list[str]:
+        """Its own words before, between and after the columns."""
+        words = [self._without_marks(part) for part in self.template.parts[::2]]
+        return words if self.columns else [*words, ""]
+
+    def _without_marks(self, text: str) -> str:
+        return WRITTEN_MARKS.sub("", text).replace(IMAGE_MARK, "") if self.images else text
+
     def matches(self, text: str) -> bool:
         """Whether the text has the template's own words, in their places."""
-        template_words = self.template.parts[::2]
+        text = self._without_marks(text)
+        template_words = self._words
         first, *middle, last = template_words
         if not "".join(template_words).strip():  # It adds nothing but blanks or line breaks.
             return text.startswith(first) and text.endswith(last) and all(gap in text for gap in middle)
@@ -103,5 +136,5 @@ class PromptTemplate:
         """The part of a prompt between the template's first and last words. Any other text stays as it is."""
         if not self.matches(text):
             return text
-        parts = self.template.parts
-        return text.strip().removeprefix(parts[0].strip()).removesuffix(parts[-1].strip())
+        first, *_, last = self._words
+        return self._without_marks(text).strip().removeprefix(first.strip()).removesuffix(last.strip())

@@ -9,6 +9,8 @@ import json
 import math
 import numbers
 import operator
+import os
+import shutil
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,11 +22,11 @@ import pyarrow as pa
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, refused, switch
-from nbtoolkit.common.files import JsonValue, PathLike, staged_output, user_path
+from nbtoolkit.common.files import JsonValue, PathLike, checksum, staged, staged_output, user_path
 from nbtoolkit.common.messages import in_code, joined, setting
 from nbtoolkit.data.chat.row_kinds import RowDict, RowKinds
 from nbtoolkit.data.columns import CELLS, EXTRAS, PROMPTING, REJECTED, column_matching
-from nbtoolkit.data.images import ImageFile, images_in
+from nbtoolkit.data.images import IMAGE_MARK, ImageFile, images_in, with_images_as, without_paths
 from nbtoolkit.data.messages import REASONING, THINK, THINK_END, say, split_reasoning
 from nbtoolkit.data.places import Places
 from nbtoolkit.data.prompt_template import PromptTemplate
@@ -164,7 +166,11 @@ class Data:
         return dict(json.loads(self._lines[operator.index(index)].as_py()))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Data) and self._lines.equals(other._lines)
+        if not isinstance(other, Data) or len(self) != len(other):
+            return False
+        if self._lines.equals(other._lines):
+            return True
+        return bool(self.images) and all(map(operator.eq, self._compared_lines(), other._compared_lines()))
 
     def __hash__(self) -> int:
         return hash(self._row_hashes.tobytes())
@@ -254,8 +260,8 @@ class Data:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A SHA-256 of the rows, by which stored files refer to them."""
-        return hashlib.sha256(json.dumps(list(self)).encode()).hexdigest()
+        """A SHA-256 of the rows, by which stored files refer to them. Where their images lie plays no part."""
+        return hashlib.sha256(json.dumps(list(map(without_paths, self))).encode()).hexdigest()
 
     @functools.cached_property
     def _prompt_digests(self) -> list[int]:
@@ -266,7 +272,10 @@ class Data:
     @functools.cached_property
     def _row_hashes(self) -> np.ndarray:
         """Python's hash of each row, which holds only within this process."""
-        return np.fromiter(map(hash, self._each_line()), np.int64, len(self))
+        return np.fromiter(map(hash, self._compared_lines()), np.int64, len(self))
+
+    def _compared_lines(self) -> Iterator[str]:
+        return (to_json(without_paths(json.loads(line))) if '"images"' in line else line for line in self._each_line())
 
     def _each_line(self) -> Iterator[str]:
         for start in range(0, len(self), BATCH_ROWS):
@@ -287,7 +296,7 @@ class Data:
         by_prompt: bool = True,
         recall: bool = False,
     ) -> tuple[Data, Data]:
-        """Split the rows into ``(train, test)``, each in file order. Rows with the same prompt stay on one side.
+        """Split the rows into ``(train, test)``, each in file order. Rows with the same prompt or images stay together.
 
         Args:
             test_size: A fraction, or a number of rows. It is met as far as whole groups of equal prompts allow.
@@ -309,8 +318,8 @@ class Data:
                     f"To test recall, a question must be there in several wordings, and none in {self.origin.name} is. "
                     "Only rows that were made from documents have those. Split the rows in the usual way."
                 )
-        elif by_prompt and self.teachers:
-            prompts = related_rows(prompts, self.provenance)
+        elif by_prompt and (self.teachers or self.images):
+            prompts = related_rows(prompts, self.provenance, self)
         test_indices = held_out_indices(self._permutation(seed), test_count, prompts, labels)
         train_indices = np.setdiff1d(np.arange(len(self)), test_indices)
         return self._take(train_indices), self._take(test_indices)
@@ -386,6 +395,8 @@ class Data:
             system = None
         if not _adds_words(template) or _adds_words(self.origin.prompt_template):
             template = None
+        elif template and not template.columns and (self.origin.prompt_column or not self.images):
+            template = None  # Words without a column are for images that come without a question.
         if not (system or template):
             return self
         if (system, template) not in self._last_prompted:
@@ -400,12 +411,14 @@ class Data:
             messages = row.get("messages", [])
             questions = [message for message in messages if message["role"] == "user"]
             if template and questions:
-                text = questions[-1]["content"]
+                content = questions[-1]["content"]
+                text = content.lstrip(IMAGE_MARK) if "images" in questions[-1] else content
                 record = extras | {prompt_column: text}
-                if len(template.columns) > 1 and not template.missing_in(record):
-                    questions[-1]["content"] = template.fill(record)
-                else:
-                    questions[-1]["content"] = template.fill_with_text(text)
+                has_columns = len(template.columns) > 1 and not template.missing_in(record)
+                filled = template.fill(record) if has_columns else template.fill_with_text(text)
+                filled = template.with_marks(filled, len(content) - len(text))
+                if "images" not in questions[-1] or filled.count(IMAGE_MARK) == content.count(IMAGE_MARK):
+                    questions[-1]["content"] = filled
                 # Rewards and metrics get the column as the file has it.
                 if prompt_column is not None and prompt_column != "prompt" and prompt_column not in source_cells:
                     extras[prompt_column] = text
@@ -417,18 +430,22 @@ class Data:
 
     # Saving
 
-    def save(self, path: PathLike, *, extras: bool = True, overwrite: bool = False) -> Path:
+    def save(self, path: PathLike, *, extras: bool = True, copy_images: bool = False, overwrite: bool = False) -> Path:
         """Write the rows to `path`, a .jsonl file that loads back equal, and return the path.
 
         Args:
             extras: False writes the rows alone, for other tools. Rejected answers and the columns for rewards are
                 then not in the file.
+            copy_images: Copy every image into the folder NAME_images beside the file. Otherwise only those that have
+                no file of their own go there, and the others are referred to where they are.
             overwrite: Replace a file that nbtoolkit did not write, or that was changed since.
         """
         lines = map(to_json, self.records()) if switch("extras", extras) else self._each_line()
         target = user_path(path, "a .jsonl file")
         if target.suffix.lower() not in (".jsonl", ".ndjson", ".json") or target.is_dir():
             raise ToolkitError(f"Data is saved as JSON Lines, so give a file name that ends in .jsonl, not {target}.")
+        if switch("copy_images", copy_images) or self.images:
+            lines = _with_saved_images(lines, target, copies_all=copy_images)
         with (
             staged_output(target, overwrite=switch("overwrite", overwrite)) as scratch,
             # Extras may hold half a character, which this writes as JSON's escape for it.
@@ -536,6 +553,25 @@ def scrolling(*children: object) -> markup.Html:
 def printable(text: str) -> str:
     """Text with its control characters written as escapes, so that a terminal does not act on them."""
     return text.translate(_ESCAPES)
+
+
+def _with_saved_images(lines: Iterable[str], target: Path, *, copies_all: bool) -> Iterator[str]:
+    """The lines with their images' paths relative to the file `target`. Copies are named by their digests."""
+    folder = os.path.realpath(target.parent)
+
+    def saved(image: ImageFile) -> dict[str, JsonValue]:
+        image.require_unchanged()
+        path = Path(image.path)
+        if copies_all or image.is_temporary:
+            path = Path(folder, f"{target.stem}_images", image.digest + path.suffix)
+            if not (path.exists() and checksum(path) == image.digest):
+                with staged(path) as scratch:
+                    shutil.copyfile(image.path, scratch)
+        with contextlib.suppress(ValueError):  # On Windows, no relative path leads to another drive.
+            path = Path(os.path.relpath(path, folder))
+        return image._replace(path=path.as_posix()).to_record()
+
+    return (to_json(with_images_as(json.loads(line), saved)) if '"images"' in line else line for line in lines)
 
 
 def _adds_words(template: PromptTemplate | None) -> bool:

@@ -1,7 +1,7 @@
 """Choosing the test rows of `Data.split` so that no prompt is on both sides, and telling when two prompts are the same.
 
-Prompts are compared by digests that ignore case, spacing and punctuation. A run stores those of its training rows, by
-which `evaluate` knows a test row that was trained on, so the digests must never change.
+Prompts are compared by digests that ignore case, spacing and punctuation, and that include those of their images. A run
+stores those of its training rows, by which `evaluate` knows a test row that was trained on, so they must never change.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 
 from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.chat.row_kinds import RowDict
+from nbtoolkit.data.images import IMAGE_MARK, image_digests
 from nbtoolkit.data.messages import ChatMessage, is_answer, prompt_end
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.provenance import Provenance
@@ -47,15 +48,17 @@ def held_out_indices(
     return np.sort(_draw_groups(groups_by_label, count, len(order)))
 
 
-def related_rows(prompts: Sequence[int], provenance: Sequence[Provenance | None]) -> list[int]:
+def related_rows(prompts: Sequence[int], provenance: Sequence[Provenance | None], rows: Iterable[RowDict]) -> list[int]:
     """A number for each row, which it shares with those of the same prompt, its rewordings and those of its passage.
 
     Two questions on a passage often ask for one fact. Only where that leaves nothing to hold out do passages not count.
+    A row's images are to it what a passage is.
     """
     same_prompt = _links_between_equals(prompts)
     same_group = _links_between_equals([source and source.group for source in provenance])
     same_passage = _links_between_equals([source and source.passage for source in provenance])
-    related = components(len(prompts), same_prompt + same_group + same_passage)
+    same_images = _links_between_equals([image_digests(row.get("messages", ())) or None for row in rows])
+    related = components(len(prompts), same_prompt + same_group + same_passage + same_images)
     if len(set(related)) > 1:
         return related
     return components(len(prompts), same_prompt + same_group)
@@ -165,11 +168,12 @@ class PromptDigests:
             if message["role"] == "assistant":
                 texts.append(final_form(message).scored)
             elif message["role"] != "system" or message["content"] != self._usual_system:
-                texts.append(message["content"])
-        yield digest(*map(normalised, texts))
+                texts.append(message["content"].replace(IMAGE_MARK, "") if "images" in message else message["content"])
+        images = image_digests(messages)
+        yield digest(*map(normalised, texts), *images)
         if self._template and not self._template.is_one_column:
             bare_texts = map(self._template.without_its_words, texts)
-            yield digest(*map(normalised, bare_texts))
+            yield digest(*map(normalised, bare_texts), *images)
 
 
 def digest(*texts: str) -> int:

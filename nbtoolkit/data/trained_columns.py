@@ -6,6 +6,7 @@ template names the prompt's columns, and its labels show which column holds the 
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -13,10 +14,13 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import in_code, setting
 from nbtoolkit.data import columns as names
 from nbtoolkit.data.columns import UnclearColumns
+from nbtoolkit.data.layouts.image_columns import columns_for_model
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import as_text
 from nbtoolkit.data.rows import Data
 from nbtoolkit.events import Listener, Note
+
+_ROWS_INSPECTED = 200
 
 
 def rows_for_model(
@@ -43,28 +47,50 @@ class SourceForModel:
             arguments of `load_data` changed.
         prompt: The user's own `prompt=`.
         response: The user's own `response=`.
+        image: The user's own `image=`.
     """
 
-    def __init__(self, read: Callable[..., Data], prompt: str | None = None, response: str | None = None) -> None:
+    def __init__(
+        self, read: Callable[..., Data], prompt: str | None = None, response: str | None = None, image: object = None
+    ) -> None:
         self._read = read
         self._users_prompt = prompt
         self._users_response = response
+        self.image = image
+        """The user's `image=`, or the one that `take_images` has chosen."""
+        self._detect()
+
+    def _detect(self) -> None:
         self.detected: Data | None = None
         """The rows as they are read without a model, if the columns are clear."""
         try:
-            self.detected = read(needs_answers=True)
+            self.detected = self._read(needs_answers=True)
             self.columns = list(self.detected.origin.columns)
         except UnclearColumns as error:
             self.columns = error.columns
 
+    def take_images(self, template: PromptTemplate | None) -> None:
+        """For a model that was trained on images, read those too whose column's name does not give them away."""
+        if self.image or not (template and template.images):
+            return
+        found = self.detected and self.detected.origin.prompt_template
+        images = tuple(filter(None, (names.find_column(name, self.columns) for name in template.images)))
+        if not images and self.detected and not self.detected.images:
+            images = tuple(columns_for_model((), self.detected[:_ROWS_INSPECTED].extras))
+        if images and not (found and set(images) <= set(found.images)):
+            self.image = images
+            self._read = functools.partial(self._read, image=images)
+            self._detect()
+
     def test_rows(self, template: PromptTemplate | None, needs_answers: bool, labels: Sequence[str] = ()) -> Data:
         """The prompts with their expected answers, for a model that was trained with this template and these labels."""
+        self.take_images(template)
         detected = self.detected
         if detected is not None and _holds_conversations(detected):
             return detected
 
         prompt = self.prompt_argument(template)
-        label_column = self._label_column(labels, prompt)
+        label_column = self._label_column(labels, prompt, is_about_images=bool(template and not template.columns))
         if label_column and (detected is None or label_column != detected.origin.answer_column):
             return self._read(needs_answers=needs_answers, prompt=prompt, response=label_column)
 
@@ -80,6 +106,9 @@ class SourceForModel:
             return self._users_prompt
         if template is None or template.missing_in(dict.fromkeys(self.columns)):
             return None
+        if not template.columns:  # Its words go with images that come without a question.
+            is_asked = names.guess_column([*names.PROMPTS[:2], set(names.CONVERSATIONS)], self.columns)
+            return None if is_asked or (self.detected and not self.detected.images) else _as_argument(template)
         if self.detected is not None and self.detected.origin.prompt_template == template:
             return None
         if template.context:  # Only detection adds the columns of context, such as Alpaca's "input".
@@ -87,11 +116,12 @@ class SourceForModel:
         # One column is read bare. `TrainedAdapter.prompted` then fills the template where a cell lacks its form.
         return template.columns[0] if len(template.columns) == 1 else _as_argument(template)
 
-    def _label_column(self, labels: Sequence[str], prompt: str | None) -> str | None:
+    def _label_column(self, labels: Sequence[str], prompt: str | None, *, is_about_images: bool) -> str | None:
         """The one column that holds mostly these labels. By its name alone, "category" would win over "team"."""
-        if not prompt and self.detected is not None:
+        is_image_alone = is_about_images and prompt == ""
+        if not (prompt or is_image_alone) and self.detected is not None:
             prompt = self.detected.origin.prompt_column
-        if not (prompt and labels) or self._users_response is not None:
+        if not ((prompt or is_image_alone) and labels) or self._users_response is not None:
             return None
         try:
             rows = self._read(needs_answers=True, prompt=prompt, response="").extras

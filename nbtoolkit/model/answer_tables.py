@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -22,8 +23,10 @@ import torch
 from nbtoolkit.common.errors import ANOTHER_PATH, AlreadyExists
 from nbtoolkit.common.files import JsonObject, PathLike, remove, staged, user_path, write_text, writing
 from nbtoolkit.data.chat.answers import Answer, final_form
-from nbtoolkit.data.messages import ChatMessage, say
+from nbtoolkit.data.images import images_in, with_file_names, without_paths
+from nbtoolkit.data.messages import ChatMessage, parse_conversation, say
 from nbtoolkit.data.prompt_files import Cells
+from nbtoolkit.data.records import BadRecord
 from nbtoolkit.data.row_files import checked_target, table_lines, write_rows
 from nbtoolkit.model.generation import Request
 from nbtoolkit.model.handle import Model
@@ -48,9 +51,28 @@ class InputRow:
 
     @property
     def question(self) -> str:
-        """The last message before the answer."""
-        messages = self._messages
-        return str(messages[-2 if self._has_answer else -1]["content"]) if messages else ""
+        """The last message before the answer, with the names of its images' files."""
+        messages = self._with_images or self._messages
+        if not messages:
+            return ""
+        message = messages[-2 if self._has_answer else -1]
+        return with_file_names(str(message["content"]), images_in([message]) if self._with_images else ())
+
+    @property
+    def identity(self) -> object:
+        """The prompt as the journal knows it, which is by the digests of its images."""
+        if self._with_images:
+            row = self.prompt if isinstance(self.prompt, Mapping) else {}
+            return without_paths({**row, "messages": self._with_images})
+        return None if self.prompt is NO_PROMPT else self.prompt
+
+    @functools.cached_property
+    def _with_images(self) -> list[ChatMessage] | None:
+        """The messages in nbtoolkit's form, if they have images. A fault is named when the row is answered."""
+        with contextlib.suppress(BadRecord):
+            messages = parse_conversation(self._messages)
+            return messages if images_in(messages) else None
+        return None
 
     @property
     def expected(self) -> str:
@@ -117,7 +139,7 @@ class GrowingTable:
         self._is_written = False
         self._questions = [row.question for row in rows]
         self._other_columns = _other_columns(rows, self._questions)
-        prompts = [None if row.prompt is NO_PROMPT else row.prompt for row in rows]
+        prompts = [row.identity for row in rows]
         self._heading = {
             "format": _JOURNAL_FORMAT,
             "model": _model_digest(model, request.adapter),

@@ -16,6 +16,9 @@ from nbtoolkit.common.messages import message_of
 from nbtoolkit.common.stopping import signals_handled
 from nbtoolkit.data import load_data
 from nbtoolkit.data.chat.answers import Answer
+from nbtoolkit.data.images import is_embedded
+from nbtoolkit.data.layouts.image_columns import columns_for_model
+from nbtoolkit.data.messages import image_sources
 from nbtoolkit.data.places import ROWS_NAMED
 from nbtoolkit.data.prompt_files import PromptFile
 from nbtoolkit.data.records import as_text, counted, is_filled
@@ -25,7 +28,7 @@ from nbtoolkit.events import Event, Listener, Note, Progress
 from nbtoolkit.model.answer_tables import CHUNK_ROWS, GrowingTable, InputRow, answer_columns
 from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Request, context_of
 from nbtoolkit.model.handle import Model
-from nbtoolkit.model.prompt_forms import NO_PROMPT, EncodedPrompt, list_prompts, records_of
+from nbtoolkit.model.prompt_forms import NO_PROMPT, EncodedPrompt, asked_about, list_prompts, records_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -68,9 +71,12 @@ def label(
 # The rows
 
 
-def rows_of(model: Model, texts: Sequence[str], progress: Listener) -> list[InputRow]:
-    """A row for each of these texts, in the prompt template of training."""
-    prompts, _ = list_prompts(model, [text if text.strip() else NO_PROMPT for text in texts], progress)
+def rows_of(model: Model, texts: Sequence[str], progress: Listener, images: Sequence[str] = ()) -> list[InputRow]:
+    """A row for each of these texts, in the prompt template of training. Each has all the `images`."""
+    given = [text if text.strip() else NO_PROMPT for text in texts]
+    if images:
+        given = [asked_about(images, text, model.trained.prompt_template) for text in texts or [""]]
+    prompts, _ = list_prompts(model, given, progress)
     return [InputRow(prompt, f"prompt {number}") for number, prompt in enumerate(prompts, 1)]
 
 
@@ -91,7 +97,9 @@ def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Liste
     elif prompt is None and len(frame.columns) == 1:
         prompts, _ = list_prompts(model, frame.iloc[:, 0], progress)
     else:
-        prompts = _prompts_in(model, load_data(frame, prompt=prompt, response=""), progress)
+        trained = template.images if template else ()
+        images = columns_for_model(trained, records_of(frame.head(CHUNK_ROWS))) if trained else None
+        prompts = _prompts_in(model, load_data(frame, prompt=prompt, response="", image=images), progress)
     if len(prompts) != len(table):
         raise ToolkitError(f"The {counted(len(table), 'row')} give {counted(len(prompts), 'prompt')}. Give one column.")
     cells = [{str(name): _plain(cell) for name, cell in record.items()} for record in records_of(frame)]
@@ -99,9 +107,11 @@ def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Liste
 
 
 def _plain(cell: object) -> object:
-    """A DataFrame's cell as JSON can hold it."""
+    """A DataFrame's cell as JSON can hold it. An image is left out."""
     if isinstance(cell, str | int) or (isinstance(cell, float) and math.isfinite(cell)):
         return cell
+    if any(map(is_embedded, image_sources(cell))):
+        return None
     return (repr(cell) if isinstance(cell, bytes) else as_text(cell)) or None
 
 
@@ -114,6 +124,9 @@ def _prompts_in(model: Model, data: Data, progress: Listener) -> list[object]:
         texts = [row["text"] if "text" in row else InputRow(row, "").question]
         if template and has_own_template:
             texts = [cells.get(name) for name in (*template.columns, *template.context) if name in cells] or texts
+        if template and not template.columns:  # Its words ask about an image.
+            texts = []
+        texts += [message["images"] for message in row.get("messages", ()) if "images" in message]
         is_one_question = sum(message["role"] == "user" for message in row.get("messages", ())) <= 1
         prompts.append(
             NO_PROMPT if is_one_question and not any(map(is_filled, texts)) else prompted.get("text", prompted)

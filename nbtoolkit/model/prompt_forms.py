@@ -1,21 +1,41 @@
 """The forms of prompt that `generate` takes, and how each becomes tokens.
 
-A prompt is a string, a conversation, a dict of columns or a row of a Data. Several come as a list, a DataFrame or a
-Data. Strings and columns are written into the prompt template that the model was trained with.
+A prompt is a string, an image, a conversation, a dict of columns or a row of a Data. Several come as a list, a
+DataFrame or a Data. Strings, images and columns are written into the prompt template of training.
 """
 
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import message_of
 from nbtoolkit.data import Data, RowInputs, load_data
+from nbtoolkit.data.chat.row_kinds import RowDict
 from nbtoolkit.data.chat.template import Tools, wrapped
-from nbtoolkit.data.columns import SYSTEMS, TOOLS, find_column, normalize_name
-from nbtoolkit.data.messages import ChatMessage, is_conversation, is_message, parse_conversation, parse_structure
+from nbtoolkit.data.columns import (
+    PROMPTS,
+    SYSTEMS,
+    TOOLS,
+    find_column,
+    guess_column,
+    listed,
+    media_type,
+    normalize_name,
+)
+from nbtoolkit.data.images import BadImage, ImageFile, is_embedded, looks_like_image
+from nbtoolkit.data.layouts.image_columns import columns_for_model
+from nbtoolkit.data.messages import (
+    ChatMessage,
+    image_sources,
+    is_conversation,
+    is_message,
+    parse_conversation,
+    parse_structure,
+)
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import BadRecord, as_text, is_filled
 from nbtoolkit.events import Listener, Note
@@ -47,6 +67,7 @@ def list_prompts(model: Model, given: object, progress: Listener) -> tuple[list[
         is_single = False
     else:
         prompts, is_single = as_list(given, template)
+        prompts = [_with_images(prompt, template) for prompt in prompts]
     if template:
         _warn_if_strings_lack_columns(template, prompts, progress)
         prompts = [_in_template(template, prompt) for prompt in prompts]
@@ -150,11 +171,11 @@ def as_list(given: object, template: PromptTemplate | None) -> tuple[list[object
     if hasattr(given, "to_dict"):
         if hasattr(given, "iterrows"):  # Iterating over a DataFrame would give the names of its columns.
             return [_row_or_no_prompt(row, template) for row in records_of(given)], False
-        if template and hasattr(given, "iloc") and not template.missing_in(given.to_dict()):  # One of its rows.
+        if template and hasattr(given, "iloc") and _is_row(given.to_dict(), template):
             return [_row_or_no_prompt(given.to_dict(), template)], True
         if hasattr(given, "iloc") and isinstance(given, Iterable):  # One of its columns.
-            given = [_cell_as_prompt(cell) for cell in given]
-    if isinstance(given, str | Mapping):
+            given = [_cell_as_prompt(cell, template) for cell in given]
+    if isinstance(given, str | Mapping) or _is_image(given):
         return [given], True
     if not isinstance(given, Iterable) or isinstance(given, bytes):
         raise ToolkitError(f"The prompt is {given!r:.80}, but must be {_PROMPT_FORMS}.")
@@ -176,21 +197,30 @@ def records_of(frame: Any) -> list[dict[object, object]]:
     return list(frame.set_axis(names, axis=1).to_dict("records"))
 
 
+def _is_row(cells: Mapping[object, object], template: PromptTemplate) -> bool:
+    """Whether a Series is a row of a DataFrame, and not one of its columns."""
+    if template.columns:
+        return not template.missing_in(cells)
+    return any(find_column(name, list(map(str, cells))) for name in (*template.images, "image"))
+
+
 def _row_or_no_prompt(row: dict[object, object], template: PromptTemplate | None) -> object:
     """A DataFrame's row, unless all the cells that its prompt is made of are empty."""
     cells = {str(name): cell for name, cell in row.items()}
     if template and not template.missing_in(cells):
         used = [find_column(column, list(cells)) for column in template.columns + template.context]
-        cells = {name: cells[name] for name in used if name}
+        cells = {name: cells[name] for name in [*used, *_image_columns(cells, template)] if name}
     return row if any(map(is_filled, cells.values())) else NO_PROMPT
 
 
-def _cell_as_prompt(cell: object) -> object:
+def _cell_as_prompt(cell: object, template: PromptTemplate | None) -> object:
     """A cell of a DataFrame's column. A number is its text, as it was in training."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if not is_filled(cell):
         return NO_PROMPT
+    if _is_image(cell) or (template and template.images and all(map(looks_like_image, image_sources(cell)))):
+        return {"images": cell}
     return cell if isinstance(cell, Mapping | list | tuple | bytes) else as_text(cell)
 
 
@@ -203,6 +233,65 @@ def _is_meant_as_message(item: object, template: PromptTemplate | None) -> bool:
         return False
     fills_template = template is not None and not template.missing_in(item)
     return is_message(item) or ("role" in item and not fills_template)
+
+
+# Images
+
+
+def asked_about(images: Iterable[object], question: str, template: PromptTemplate | None) -> RowDict:
+    """A row that has these images, and with the question, which may be empty, in the template of training."""
+    text = template.fill_with_text(question) if template and (question or not template.columns) else question
+    return _row_with_images({"prompt": text}, images)
+
+
+def _is_image(prompt: object) -> bool:
+    return isinstance(prompt, os.PathLike) or is_embedded(prompt)
+
+
+def _image_columns(record: Mapping[str, object], template: PromptTemplate | None) -> list[str]:
+    """A prompt's columns of images. For a model that was trained on a table of text, they are columns like others."""
+    if template is None:
+        return [name for name in record if media_type(name) == "image" or _is_image(record[name])]
+    texts = (*template.columns, *template.context, "messages")
+    return columns_for_model(template.images, [record], texts) if template.images else []
+
+
+def _with_images(prompt: object, template: PromptTemplate | None) -> object:
+    """A bare image, or columns with images, as a conversation. Any other prompt stays as it is."""
+    needs_image = template is not None and not template.columns
+    if _is_image(prompt) or (needs_image and looks_like_image(prompt)):
+        return asked_about([prompt], "", template)
+    if not isinstance(prompt, Mapping) or is_message(prompt):
+        return prompt
+    record = {str(name): cell for name, cell in prompt.items()}
+    columns = _image_columns(record, template)
+    images = [source for column in columns for source in image_sources(record[column])]
+    others = {name: cell for name, cell in record.items() if name not in columns}
+    if not images:
+        if needs_image and template and not columns and others.keys().isdisjoint(("messages", "text")):
+            raise ToolkitError(
+                f"The prompt has {listed(list(record))}, but the model was trained on images. "
+                f"Add {listed(template.images)}."
+            )
+        return prompt
+    if not others:
+        return asked_about(images, "", template)
+    is_asked = "messages" in others or (needs_image and guess_column(PROMPTS[:2], list(others)))
+    if template is None or is_asked:
+        return _row_with_images(others, images)
+    context = {name: cell for name, cell in others.items() if normalize_name(name) in (*SYSTEMS, *TOOLS, "history")}
+    question = others.get(template.columns[0]) if template.columns else None
+    question = question if is_conversation(question) else template.fill(others)
+    return _row_with_images(context | {"prompt": question}, images)
+
+
+def _row_with_images(columns: Mapping[str, object], sources: Iterable[object]) -> RowDict:
+    """The row that `load_data` makes of these columns and images."""
+    try:
+        images = [ImageFile.of(source).to_record() for source in sources]
+    except BadImage as cause:
+        raise ToolkitError("Cannot use this prompt: " + message_of(cause) + ".") from None
+    return load_data([{**columns, "images": images}], image="images", response=None if "messages" in columns else "")[0]
 
 
 # The prompt template of training
@@ -225,7 +314,7 @@ def _in_template(template: PromptTemplate, prompt: object) -> object:
         return prompt
     if list(prompt) == ["text"] and len(template.missing_in(prompt)) == len(template.columns):
         return prompt  # Plain text, to be continued.
-    if template.is_one_column:
+    if template.is_one_column and template.columns:
         cell = prompt.get(template.columns[0])
         if is_conversation(cell):  # trl's conversational form of a prompt.
             return _with_other_columns(cell, prompt, template)

@@ -21,6 +21,7 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import WriteError, cache_directory, checksum, staged, write_text
 from nbtoolkit.data import Data, load_data
 from nbtoolkit.data.columns import PROMPTING
+from nbtoolkit.data.images import without_paths
 from nbtoolkit.data.records import to_json
 from nbtoolkit.data.splitting import digest
 from nbtoolkit.evaluation.trained_rows import TrainedRows
@@ -136,10 +137,10 @@ def _cache_entry(weights_checksum: str) -> Path:
 
 
 def _row_digests(data: Data) -> np.ndarray:
-    return np.fromiter((digest(to_json(row)) for row in data), np.int64, len(data))
+    return np.fromiter((digest(to_json(without_paths(row))) for row in data), np.int64, len(data))
 
 
 def _record_digests(data: Data) -> np.ndarray:
     """Digests of the rows with their other columns, such as a rejected answer or what a reward reads."""
-    records = (record | {PROMPTING: None} for record in data.records())
+    records = ({**without_paths(record), PROMPTING: None} for record in data.records())
     return np.fromiter((digest(json.dumps(record, sort_keys=True)) for record in records), np.int64, len(data))

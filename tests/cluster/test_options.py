@@ -79,7 +79,7 @@ def test_job_format_1_is_read_and_a_later_one_refused(write):
 def test_the_command_line_has_every_option():
     signatures = [inspect.signature(module.start).parameters for module in (kubeflow, sagemaker, slurm)]
     options = {name for names in signatures for name in names} - {"spec", "progress"}
-    assert set(training_commands.CLUSTER_OPTIONS) == options
+    assert {*training_commands.CLUSTER_OPTIONS, "image"} == options
 
 
 def test_the_command_submits_only_when_asked(write, stand_in, capsys):

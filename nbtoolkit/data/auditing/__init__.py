@@ -124,10 +124,16 @@ class _Auditor:
         """Find the labels that look wrong. A label with very few rows would always look so, and is not judged."""
         if not self._labels:
             return
+        if self._train.images:
+            self.notes.append("Wrong labels were not looked for in rows with images, since that check reads only text.")
+        in_text = {index: label for index, label in self._labels.items() if not self._rows[index].images}
+        if not in_text:
+            return
         if not features.installed("scikit-learn"):
             self.notes.append("To look for wrong labels too, run `pip install scikit-learn`.")
             return
-        rows = [index for index, label in self._labels.items() if self._counts[self._usual[label]] >= FEWEST_ROWS]
+        counts = Counter(self._usual[label] for label in in_text.values())
+        rows = [index for index, label in in_text.items() if counts[self._usual[label]] >= FEWEST_ROWS]
         groups = list(self._repeats.prompts)
         for first, *copies in self._repeats.duplicates:
             for index in copies:
@@ -196,7 +202,7 @@ class _Auditor:
         groups = []
         for index, trained in self._repeats.leaks.items():
             texts = self._test_rows[index]
-            test_row = FoundRow(index, self._test.places[index], texts.prompt, texts.answer, "test row", True)
+            test_row = FoundRow(index, self._test.places[index], texts.shown_prompt, texts.answer, "test row", True)
             groups.append([test_row, *(self._row(row, "training row") for row in trained[:_TRAINING_ROWS_OF_A_LEAK])])
         return self._finding(
             "leaks",
@@ -289,7 +295,7 @@ class _Auditor:
         texts = self._rows[index]
         if texts.rejected and not note:
             note = f"rejected: {shortened(' '.join(texts.rejected.split()))}"
-        return FoundRow(index, self._train.places[index], texts.prompt, texts.answer, note)
+        return FoundRow(index, self._train.places[index], texts.shown_prompt, texts.answer, note)
 
     def _is_misspelt(self, index: int) -> bool:
         return index in self._labels and self._usual[self._labels[index]] != self._labels[index]

@@ -13,6 +13,7 @@ from nbtoolkit.data.auditing.near_copies import NearCopy, near_copies
 from nbtoolkit.data.auditing.spelling import Tokens, key_of, tokens_of
 from nbtoolkit.data.chat.answers import final_form
 from nbtoolkit.data.chat.pairs import pair_in
+from nbtoolkit.data.images import IMAGE_MARK, ImageFile, image_digests, images_in, with_file_names
 from nbtoolkit.data.messages import ChatMessage, is_answer, prompt_end
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import sorted_json
@@ -24,6 +25,9 @@ _EARLIER_ANSWERS = 3
 # What JSON, a tool call or code ends with.
 _CLOSERS = ("}", "]", ")", "```", ";")
 
+_Images = tuple[str, ...]
+"""The digests of a prompt's images."""
+
 
 class RowTexts(NamedTuple):
     """What the audit compares of a row. Plain text is a prompt without an answer."""
@@ -33,8 +37,14 @@ class RowTexts(NamedTuple):
     """The last answer, without its reasoning. Of a pair, it is the chosen one."""
     rejected: str = ""
     """A pair's other answer, or an answer that is labelled false."""
-    earlier_prompts: tuple[str, ...] = ()
-    """The prompts of a conversation's earlier answers."""
+    earlier_prompts: tuple[tuple[str, _Images], ...] = ()
+    """The prompts of a conversation's earlier answers, each with its images."""
+    images: tuple[ImageFile, ...] = ()
+    """The prompt's. Prompts with other images are never copies, whatever their text."""
+
+    @property
+    def shown_prompt(self) -> str:
+        return with_file_names(IMAGE_MARK * len(self.images) + self.prompt, self.images)
 
 
 def texts_of(data: Data, shared_system: str | None, templates: Iterable[PromptTemplate | None]) -> list[RowTexts]:
@@ -47,6 +57,8 @@ def texts_of(data: Data, shared_system: str | None, templates: Iterable[PromptTe
     def written(messages: list[ChatMessage]) -> str:
         texts = []
         for message in messages:
+            if "images" in message:
+                message = message | {"content": message["content"].replace(IMAGE_MARK, "")}
             if message["role"] == "assistant":
                 texts.append(final_form(message).scored)
             elif message["role"] == "user":
@@ -70,8 +82,10 @@ def texts_of(data: Data, shared_system: str | None, templates: Iterable[PromptTe
         rejected = written(pair[1]["messages"][end:]) if pair else ""
         if row.get("label") is False:
             answer, rejected = "", answer
-        earlier = tuple(tools + written(messages[:turn]) for turn in answers[:_EARLIER_ANSWERS] if turn < end)
-        rows.append(RowTexts(tools + written(messages[:end]), answer, rejected, earlier))
+        earlier_ends = [turn for turn in answers[:_EARLIER_ANSWERS] if turn < end]
+        earlier = tuple((tools + written(messages[:turn]), image_digests(messages[:turn])) for turn in earlier_ends)
+        images = tuple(images_in(messages[:end]))
+        rows.append(RowTexts(tools + written(messages[:end]), answer, rejected, earlier, images))
     return rows
 
 
@@ -98,10 +112,26 @@ class _TextPool:
             if self.numbers[-1] == len(self.tokens):
                 self.tokens.append(tuple(map(shared_tokens.setdefault, tokens, tokens)))
         self.copies: list[NearCopy] = near_copies(self.tokens) if finds_edits else []
+        self._by_images: defaultdict[int, dict[_Images, int]] = defaultdict(dict)
+
+    def part_by(self, images: Sequence[_Images]) -> None:
+        """Give texts with other images other numbers, and keep only the near copies that have the same images."""
+        count = len(self.tokens)
+        for index, (number, digests) in enumerate(zip(self.numbers, images, strict=True)):
+            self.numbers[index] = self._by_images[number].setdefault(digests, count + index if digests else number)
+        self.copies = [
+            copy._replace(first=self._by_images[copy.first][digests], second=self._by_images[copy.second][digests])
+            for copy in self.copies
+            for digests in self._by_images[copy.first].keys() & self._by_images[copy.second].keys()
+        ]
+
+    def number_of(self, text: str, images: _Images) -> int | None:
+        """The number of a text with these images, after `part_by`. None if the pool does not have it."""
+        return self._by_images.get(self.by_key.get(key_of(tokens_of(text)), -1), {}).get(images)
 
     def merged(self, copies: Iterable[NearCopy]) -> list[int]:
         """For each text, a number that it shares with these copies of it."""
-        roots = components(len(self.tokens), (copy[:2] for copy in copies))
+        roots = components(max(self.numbers, default=0) + 1, (copy[:2] for copy in copies))
         return [roots[number] for number in self.numbers]
 
 
@@ -125,6 +155,7 @@ class Repeats:
         self._rows = [*train, *test]
         self._train = range(len(train))
         self._pool = _TextPool((row.prompt for row in self._rows), finds_edits=finds_edits)
+        self._pool.part_by([tuple(image.digest for image in row.images) for row in self._rows])
         self.prompts = self._pool.merged(copy for copy in self._pool.copies if copy.means_the_same)
         self._prompt_of = dict(zip(self._pool.numbers, self.prompts, strict=True))  # By a number of the pool.
         similar_prompts = self._pool.merged(self._pool.copies)
@@ -185,7 +216,7 @@ class Repeats:
             by_prompt[self.prompts[index]].append(index)
             by_copy[copies[index]].append(index)
             for earlier in self._rows[index].earlier_prompts if len(self._rows) > len(self._train) else ():
-                number = self._pool.by_key.get(key_of(tokens_of(earlier)))
+                number = self._pool.number_of(*earlier)
                 if number is not None:
                     by_prompt[self._prompt_of[number]].append(index)
         found: dict[tuple[int, int], list[int]] = {}  # Test rows that are equal share one list.

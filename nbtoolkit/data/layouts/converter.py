@@ -41,7 +41,7 @@ class Converter:
         records = self._flat_records(first_values)
         self.columns = _all_columns(records)
         options = replace(options, kinds=_column_kinds(records))
-        self._options = replace(options, images=find_image_columns(options, self.columns, records, reading.folder))
+        self._options = replace(options, images=find_image_columns(options, self.columns, records, reading))
         if self._options.images:
             self._flattener = Flattener(self._options, reading.note)
         try:

@@ -204,7 +204,7 @@ class _LayoutSearch:
 
     def error(self) -> UnclearColumns:
         """The error for a search that has found nothing."""
-        return unclear_columns_error(self._columns, self._prompt, self._response, self._options)
+        return unclear_columns_error([*self._images, *self._columns], self._prompt, self._response, self._options)
 
     def _prompts_alone(self) -> Layout | None:
         """The layout for `response=""`."""
@@ -212,7 +212,8 @@ class _LayoutSearch:
             return self._with_system_and_tools(Layout(prompt=self._prompt, history=self._history))
         column = guess_column(names.PROMPTS, self._columns)
         if not column:
-            return self._with_system_and_tools(Layout(prompt=_IMAGE_ALONE)) if self._images else None
+            is_alone = self._images and not any(map(_may_hold_prompts, self._columns))
+            return self._with_system_and_tools(Layout(prompt=_IMAGE_ALONE)) if is_alone else None
         context = _context_columns(column, self._columns)
         return self._with_system_and_tools(Layout(prompt=_template_of(column), context=context, history=self._history))
 
@@ -256,8 +257,7 @@ class _LayoutSearch:
             unasked = [column for column in others if not guess_column(names.PROMPTS[:2], [column])]
             only_other = unasked[0] if len(unasked) == 1 else None
             response = _template_of(self._guess_answer(free) or guess_column(_ABOUT_AN_IMAGE, free) or only_other)
-        rest = [column for column in free if column != str(response)]
-        if any(guess_column(names.PROMPTS, [column]) or _LIKE_A_PROMPT.search(column.lower()) for column in rest):
+        if any(_may_hold_prompts(column) for column in free if column != str(response)):
             return self._prompt, response
         return self._prompt or _IMAGE_ALONE, response
 
@@ -324,6 +324,12 @@ def _template_of(column: str | None) -> Template | None:
     return Template.of_column(column) if column else None
 
 
+def _may_hold_prompts(column: str) -> bool:
+    name = normalize_name(column)
+    is_named_so = guess_column(names.PROMPTS, [column]) or _LIKE_A_PROMPT.search(name) or name in names.CONVERSATIONS
+    return bool(is_named_so) and not is_metadata(column)
+
+
 def _context_columns(prompt_column: str, columns: list[str]) -> tuple[str, ...]:
     """The columns that are added to a guessed prompt, in an order that does not depend on the file's."""
     context = [column for column in columns if column != prompt_column and normalize_name(column) in names.CONTEXTS]
@@ -353,6 +359,9 @@ def no_prompt_cause(chosen: str, columns: Sequence[str]) -> str:
 
 def _advice(columns: Sequence[str], prompt: Template | None, response: Template | None, options: LayoutOptions) -> str:
     """What to do about unclear columns, which depends on how many could be trained on and on what they hold."""
+    if options.images:
+        prompts = setting("prompt=") + " takes a column, or the words to ask about every image."
+        return "Name the column of the answers with " + setting("response=") + ". " + prompts
     kinds = options.kinds
     free = [column for column in columns if column not in (str(prompt), str(response))]
     candidates = list(filter(_may_be_trained_on, free))

@@ -20,6 +20,8 @@ from nbtoolkit.installing import features
 MAX_LINE_BYTES = GIB  # Far more than one record, because a whole JSON array may be on one line.
 MAX_GZIP_RATIO = 200  # Text with any variety stays far below this.
 ANY_RATIO_BYTES = 128 * MIB  # Up to this size, the ratio does not matter.
+MAX_CHARACTERS_WITH_IMAGES = 160_000_000  # Of a line that holds images as base64. Those do not stay in its row.
+_BASE64_IMAGE_STARTS = ("data:image", '"/9j/', '"iVBORw0KGg')
 _GZIP_START = b"\x1f\x8b\x08"
 _BLOCK_BYTES = 2**16
 _SAMPLE_BYTES = 2**14
@@ -54,7 +56,11 @@ def open_text(path: Path, reading: Reading) -> IO[str]:
 def bounded_lines(file: IO[str]) -> Iterator[str | None]:
     """Each line with its end, or None for one that is over the limit of a record."""
     while line := file.readline(MAX_RECORD_CHARACTERS + 1):
-        if len(line) <= MAX_RECORD_CHARACTERS:
+        limit = MAX_RECORD_CHARACTERS
+        if len(line) > limit and any(start in line for start in _BASE64_IMAGE_STARTS):
+            limit = MAX_CHARACTERS_WITH_IMAGES
+            line += "" if line.endswith(("\n", "\r")) else file.readline(limit + 1 - len(line))
+        if len(line) <= limit:
             yield line
             continue
         yield None

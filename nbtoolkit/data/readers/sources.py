@@ -18,10 +18,13 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import user_path
 from nbtoolkit.common.messages import in_code, setting
 from nbtoolkit.data.columns import listed
+from nbtoolkit.data.images import IMAGE_ENDINGS
 from nbtoolkit.data.readers.decoding import bounded_lines, open_text
 from nbtoolkit.data.readers.documents import document_records, read_json, read_yaml
+from nbtoolkit.data.readers.image_folders import held_out_folders, read_labelled, without_held_out
 from nbtoolkit.data.readers.tables import is_header_line, read_delimited
 from nbtoolkit.data.readers.typed_tables import (
+    arrow_rows,
     choose_split,
     class_labels,
     numbered_records,
@@ -46,6 +49,7 @@ _TEXT_ENDINGS = (".txt", ".md")
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|attribution|changelog)(\.(.*\.)?(md|txt|rst))?$|dataset_infos?\.json$", re.IGNORECASE
 )
+_LIST_OF_LABELS = ("labels.txt", "classes.txt")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
@@ -94,7 +98,7 @@ def _open_object(source: object, reading: Reading) -> SourcePart:
     if hasattr(source, "iter_rows") and hasattr(source, "columns"):  # Polars
         return SourcePart("the DataFrame", numbered_records(source.iter_rows(named=True), "the DataFrame"))
     if hasattr(source, "to_pylist"):  # Arrow
-        return SourcePart("the table", numbered_records(source.to_pylist(), "the table"))
+        return SourcePart("the table", numbered_records(arrow_rows(source), "the table"))
     if isinstance(source, Mapping):
         return SourcePart("the dictionary", document_records(source, "the dictionary", reading))
     is_bytes_or_file = isinstance(source, bytes | bytearray) or hasattr(source, "read")
@@ -189,8 +193,37 @@ def _open_folder(folder: Path, reading: Reading) -> Iterator[SourcePart]:
     is_saved_dataset = any(folder.glob("*.arrow")) and (folder / "state.json").exists()
     if is_saved_dataset or (folder / "dataset_dict.json").exists():
         return iter([SourcePart(str(folder), _read_saved_dataset(folder, reading))])
-    paths = [folder / file for file in _training_files(folder, reading)]
-    return (SourcePart(str(path), _read_file(path, reading)) for path in paths)
+    files = [file for file in visible_files(folder) if not NOT_DATA.match(file.name)]
+    images = [file for file in files if _ending(file) in IMAGE_ENDINGS]
+    readable = [file for file in files if _has_reader(file) and file.name not in _LIST_OF_LABELS]
+    tables = [file for file in readable if _ending(file) not in _TEXT_ENDINGS]
+    if images and all(map(_is_metadata_file, tables or readable)):
+        return _open_image_folder(folder, images, files, reading)
+    return _open_files(folder, _training_files(folder, files, reading), set(files), reading)
+
+
+def _open_files(folder: Path, files: list[Path], all_files: set[Path], reading: Reading) -> Iterator[SourcePart]:
+    """Open these of a folder's files, and then name the others. Images are read as the rows refer to them."""
+    yield from (SourcePart(str(folder / file), _read_file(folder / file, reading)) for file in files)
+    images = {file for file in all_files if reading.has_images and _ending(file) in IMAGE_ENDINGS}
+    _note_unread(folder, all_files - set(files) - images, reading)
+
+
+def _open_image_folder(folder: Path, images: list[Path], files: list[Path], reading: Reading) -> Iterator[SourcePart]:
+    """Open the training images of an imagefolder, by their metadata files if they have any."""
+    held_out = held_out_folders(folder, images, reading)
+    kept = [file for file in files if not any(map(file.is_relative_to, held_out))]
+    metadata = [file for file in kept if _is_metadata_file(file)]
+    images = [file for file in kept if _ending(file) in IMAGE_ENDINGS]
+    _note_unread(folder, set(kept) - {*metadata, *images}, reading)
+    if not metadata:
+        yield SourcePart(str(folder), read_labelled(folder, images, reading))
+    for file in metadata:
+        yield SourcePart(str(folder / file), without_held_out(_read_file(folder / file, reading), file, held_out))
+
+
+def _is_metadata_file(file: Path) -> bool:
+    return file.name in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def _read_saved_dataset(folder: Path, reading: Reading) -> Iterator[Record]:
@@ -204,9 +237,8 @@ def _read_saved_dataset(folder: Path, reading: Reading) -> Iterator[Record]:
     return read_dataset(dataset, str(folder), reading)
 
 
-def _training_files(folder: Path, reading: Reading) -> list[Path]:
-    """The files to read, in order and relative to the folder. A warning names the others."""
-    all_files = [file for file in visible_files(folder) if not NOT_DATA.match(file.name)]
+def _training_files(folder: Path, all_files: list[Path], reading: Reading) -> list[Path]:
+    """The files to read, in order and relative to the folder."""
     files = [file for file in all_files if _has_reader(file)]
     if _has_tables(files):
         files = [file for file in files if _ending(file) != ".md"]  # Beside tables, Markdown is their documentation.
@@ -214,12 +246,15 @@ def _training_files(folder: Path, reading: Reading) -> list[Path]:
         files = [file for file in files if _TRAINING.search(str(file)) or not _HELD_OUT.search(str(file))]
     if not files:
         raise ToolkitError(f"There is no data file in the folder {folder}. {_READABLE_KINDS}")
-    if passed_over := sorted(map(str, set(all_files) - set(files))):
-        reading.note(f"Not read from {folder}, being test data or another kind of file: {listed(passed_over)}.")
     texts = [str(file) for file in files if _ending(file) == ".txt"]
     if texts and _has_tables(files):
         reading.note(f"The text files in {folder} are trained on too: {listed(texts)}. Move out any that is not data.")
     return files
+
+
+def _note_unread(folder: Path, files: set[Path], reading: Reading) -> None:
+    if names := sorted(map(str, files)):
+        reading.note(f"Not read from {folder}, being test data or another kind of file: {listed(names)}.")
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -247,7 +282,7 @@ def _has_tables(files: list[Path]) -> bool:
 
 def _read_file(path: Path, reading: Reading) -> Iterator[Record]:
     reading.has_filled_in_nulls = False
-    reading.folder = str(path.parent)
+    reading.folder = os.path.realpath(path.parent)
     try:
         if not path.is_file():
             raise ToolkitError(f"{path} is not a regular file. Save the data to a file first.")

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import in_code
+from nbtoolkit.common.units import MIB
 from nbtoolkit.data.columns import listed
 from nbtoolkit.data.records import CellValue, Fields, Reading, Record
 from nbtoolkit.data.rows import BATCH_ROWS
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 # From here on, a float no longer tells one whole number from the next.
 _LARGEST_EXACT_FLOAT = 2**53
+# Rows that may hold whole images pass into Python a few at a time.
+_IMAGE_BATCH_ROWS = 16
 
 LabelNames = dict[str, list[str]]
 """For each column of the type `datasets.ClassLabel`, the names that its numbers stand for."""
@@ -30,6 +33,17 @@ LabelNames = dict[str, list[str]]
 def numbered_records(values: Iterable[object], name: str) -> Iterator[Record]:
     """A record for each value, numbered from 0 as Python indexes them."""
     return (Record(f"{name}, row {index}", value) for index, value in enumerate(values))
+
+
+def arrow_rows(table: pa.Table) -> Iterator[dict[str, CellValue]]:
+    """The rows of an Arrow table, without a copy of all its cells at once."""
+    step = _batch_rows(getattr(table, "schema", None))
+    for start in range(0, len(table), step):
+        yield from table[start : start + step].to_pylist()
+
+
+def _batch_rows(schema: pa.Schema | None) -> int:
+    return _IMAGE_BATCH_ROWS if "binary" in str(schema) else BATCH_ROWS
 
 
 # Parquet
@@ -41,7 +55,7 @@ def read_parquet(path: Path, reading: Reading) -> Iterator[Record]:
 
     reading.has_filled_in_nulls = True
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
             yield from numbered_records(_parquet_rows(file), str(path))
     except (pa.ArrowException, ValueError) as error:
         raise ToolkitError(f"{path} cannot be read as Parquet ({error}). Export or download it again.") from None
@@ -55,7 +69,7 @@ def _parquet_rows(file: ParquetFile) -> Iterator[Fields]:
     for column, feature in features.items():
         if isinstance(feature, dict) and "names" in feature:
             labels[column] = feature["names"]
-    for batch in file.iter_batches(BATCH_ROWS):
+    for batch in file.iter_batches(_batch_rows(file.schema_arrow)):
         for row in batch.to_pylist():
             yield _with_label_names(row, labels)
 
@@ -99,8 +113,16 @@ def read_dataset(dataset: Dataset | IterableDataset | DatasetDict, name: str, re
         dataset = dataset[choose_split(list(map(str, dataset)), name, reading)]
     reading.has_filled_in_nulls = True
     labels = class_labels(dataset.features)
-    rows = (_with_label_names(row, labels) for row in dataset.with_format(None))
-    return numbered_records(rows, name)
+    return numbered_records((_with_label_names(row, labels) for row in _undecoded_rows(dataset)), name)
+
+
+def _undecoded_rows(dataset: Dataset | IterableDataset) -> Iterable[dict[str, CellValue]]:
+    """The rows with each image as it is stored. To decode one, `datasets` would also fetch its URL."""
+    if "Image(" not in repr(dataset.features):
+        return dataset.with_format(None)
+    if hasattr(dataset, "decode"):  # An IterableDataset.
+        return dataset.decode(False).with_format(None)
+    return (row for batch in dataset.with_format("arrow").iter(_IMAGE_BATCH_ROWS) for row in batch.to_pylist())
 
 
 def class_labels(features: Features | None) -> LabelNames:
