@@ -1,5 +1,6 @@
 import inspect
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from nbtoolkit import cli
 from nbtoolkit.cli import training_commands
 from nbtoolkit.cluster import kubeflow, sagemaker, slurm
 from nbtoolkit.cluster.jobs import JobSpec
-from tests import tiny
+from tests import pictures, tiny
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,21 @@ def test_the_command_line_has_every_option():
     signatures = [inspect.signature(module.start).parameters for module in (kubeflow, sagemaker, slurm)]
     options = {name for names in signatures for name in names} - {"spec", "progress"}
     assert {*training_commands.CLUSTER_OPTIONS, "image"} == options
+
+
+@pytest.mark.parametrize(
+    ("target", "flags"),
+    [("slurm", ["--image=page"]), ("kubeflow", ["--image=torch:1", "--image-column=page"])],
+)
+def test_a_job_carries_its_images(write, target, flags, capsys):
+    pictures.picture("set/a.png")
+    Path("set/rows.csv").write_text("page,question,answer\na.png,Q,A\n")
+    rows = nbt.load_data("set/rows.csv", image="page")
+    assert not cli.main(["launch", "org/model", "set/rows.csv", f"--target={target}", "--json", *flags])
+    path = Path(json.loads(capsys.readouterr().out)["path"])
+    assert ("image: torch:1" in path.read_text()) == (target == "kubeflow")
+    shutil.rmtree("set")
+    assert JobSpec.load(path.parent).data == rows
 
 
 def test_the_command_submits_only_when_asked(write, stand_in, capsys):

@@ -11,6 +11,7 @@ from moto import mock_aws
 
 import nbtoolkit as nbt
 from nbtoolkit.cluster import node
+from tests import pictures
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,15 @@ def objects(aws, uri):
     prefix = uri.removeprefix("s3://tuning/")
     found = aws.resource("s3").Bucket("tuning").objects.filter(Prefix=prefix)
     return {item.key.removeprefix(prefix): item.get()["Body"].read() for item in found}
+
+
+def test_the_images_are_uploaded_with_the_rows(aws, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    job = nbt.launch("org/model", pictures.colour_rows("set", 2), target="sagemaker", progress=None, **ACCOUNT)
+    (channel,) = aws.client("sagemaker").describe_training_job(TrainingJobName=job.submit())["InputDataConfig"]
+    files = objects(aws, channel["DataSource"]["S3DataSource"]["S3Uri"])
+    rows = list(map(json.loads, files.pop("train.jsonl").splitlines()))
+    assert {row["messages"][0]["images"][0]["path"] for row in rows} == set(files) and len(files) == 2
 
 
 @pytest.mark.further

@@ -1,5 +1,6 @@
 """Images as prompts: each way to give one becomes the message that training had."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,16 +8,20 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import nbtoolkit as nbt
 from nbtoolkit import events
 from nbtoolkit.adapters.trained_adapter import TrainedAdapter
-from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.cli import main
+from nbtoolkit.common.errors import AlreadyExists, ToolkitError
 from nbtoolkit.data import load_data
 from nbtoolkit.data.images import without_paths
 from nbtoolkit.data.loading import load_for
 from nbtoolkit.data.prompt_files import PromptFile
 from nbtoolkit.data.trained_columns import SourceForModel
-from nbtoolkit.model import labelling
+from nbtoolkit.model import answer_tables, labelling
 from nbtoolkit.model.prompt_forms import NO_PROMPT, list_prompts, messages_and_tools
+from tests import pictures
+from tests.pipeline import trained
 
 
 @pytest.fixture(autouse=True)
@@ -90,3 +95,48 @@ def test_a_model_without_a_template_takes_images_beside_messages_or_a_question()
     assert asked(list_prompts(prompted_as(data), given, events.ignore)[0]) == asked(data) * 3
     with pytest.raises(ToolkitError, match=r"Cannot use this prompt: the image 'b\.png' is not at"):
         list_prompts(prompted_as(data), Path("b.png"), events.ignore)
+
+
+@pytest.fixture(scope="module")
+def trained_on_pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    for number, colour in enumerate(["red", "blue"] * 4):
+        pictures.picture(folder / "set" / colour / f"{number}.png", colour)
+    data = load_data(folder / "set", prompt="What colour?")
+    base = pictures.build_model(folder / "base")
+    return trained(base, data=data, max_steps=60, learning_rate=1e-2, output_dir=folder / "runs")
+
+
+def test_a_run_answers_pictures_at_every_door(trained_on_pictures, capsys):
+    model, run = trained_on_pictures
+    paths = [pictures.picture(f"new/{colour}/{colour}.png", colour) for colour in ("blue", "red")]
+    assert nbt.generate(model, [Path(paths[0]), Image.open(paths[1])], max_new_tokens=8) == ["blue", "red"]
+    assert nbt.classify(model, {"image": paths[0]}) == "blue"
+    assert list(nbt.label(model, pd.DataFrame({"file": paths}))["answer"]) == ["blue", "red"]
+    table = pd.read_csv(nbt.label(model, "new", "out.csv"))
+    assert list(table["answer"]) == ["blue", "red"] and table["prompt"][0] == "[blue.png] What colour?"
+    assert nbt.evaluate(model, "new", forgetting=False).exact_match == 1
+    capsys.readouterr()
+    assert not main(["generate", str(run.directory), "--image", paths[0], "--max-new-tokens", "8"])
+    assert capsys.readouterr().out.strip() == "blue"
+
+
+def test_labelling_continues_in_a_moved_folder_but_not_with_a_replaced_picture(trained_on_pictures, monkeypatch):
+    model, _ = trained_on_pictures
+    for number in range(3):
+        pictures.picture(f"new/{number}.png", "red")
+    Path("new/in.csv").write_text("image\n0.png\n1.png\n2.png\n")
+    for module in (labelling, answer_tables):
+        monkeypatch.setattr(module, "CHUNK_ROWS", 2)
+
+    def stop(event):
+        if Path("out.csv").exists():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        nbt.label(model, "new/in.csv", "out.csv", progress=stop)
+    shutil.copytree("new", "moved")
+    pictures.picture("new/0.png", "blue")
+    with pytest.raises(AlreadyExists, match="begun with another input"):
+        nbt.label(model, "new/in.csv", "out.csv")
+    assert list(pd.read_csv(nbt.label(model, "moved/in.csv", "out.csv"))["answer"]) == ["red"] * 3

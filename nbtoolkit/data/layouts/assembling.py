@@ -328,6 +328,8 @@ class RowBuilder:
         filled = [column for column in columns if image_sources(self._peek(column))]
         sources = [source for column in filled for source in image_sources(self._use(column))]
         images = [ImageFile.of(source, self._reading.folder) for source in sources]
+        if self._reading.keeps_empty_rows and not images and self._layout.prompt and not self._layout.prompt.columns:
+            return  # The row is empty, whatever marks the words of the prompt have.
         if images or self._options.images or any("images" in message for message in messages):
             place_images(messages, images, turn=-1 if self._layout.history else 0)
 
