@@ -113,6 +113,12 @@ class ImageFile(NamedTuple):
     def to_record(self) -> dict[str, CellValue]:
         return {"path": self.path, "digest": self.digest, "size": list(self.size)}
 
+    def in_this_process(self) -> ImageFile:
+        """A stored image. One that came as bytes is on disk again once this process has read its data."""
+        return (
+            self._replace(path=str(Path(_temporary_folder().name, Path(self.path).name))) if self.is_temporary else self
+        )
+
     @property
     def is_unchanged(self) -> bool:
         return os.path.isfile(self.path) and _digest_of(self.path) == self.digest

@@ -35,12 +35,12 @@ def thumbnails(images: Iterable[ImageFile], *, names_only: bool = False) -> mark
     """Small pictures side by side, each above its file's name. The HTML needs no file, and names no folder."""
     figures = []
     for image in images:
-        name = shortened(os.path.basename(image.path), width=24)
+        name = "" if image.is_temporary else shortened(os.path.basename(image.path), width=24)
         try:
             source = "" if names_only else data_url(image, _THUMBNAIL_SIDE)
         except (ToolkitError, OSError):
             source = ""
-            name += " is gone or has changed"
+            name = f"{name or 'The image'} is gone or has changed"
         picture = f'<img src="{source}" alt="Thumbnail" style="display:block;margin:0;border:{markup.RULE}">'
         figures.append(markup.tag("div", markup.Html(picture if source else ""), markup.muted(name)))
     return markup.tag("div", *figures, style="display:flex;flex-wrap:wrap;gap:6px") if figures else markup.Html("")

@@ -330,7 +330,9 @@ class Evaluation(Scores):
         fields["verdict"] = from_stored(record["verdict"])
         fields["places"] = RowPlaces(*fields.get("places", ()))
         fields["classified"] = tuple(Classified(*row) for row in fields.get("classified", ()))
-        fields["images"] = tuple(tuple(ImageFile(*image) for image in row) for row in fields.get("images", ()))
+        fields["images"] = tuple(
+            tuple(ImageFile(*image).in_this_process() for image in row) for row in fields.get("images", ())
+        )
         fields["base"] = Scores(**fields["base"])
         fields["before"] = Scores(**fields["before"]) if fields["before"] else fields["base"]
         fields["baseline_details"] = {name: Baseline(*values) for name, values in fields["baseline_details"].items()}

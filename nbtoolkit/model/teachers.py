@@ -18,7 +18,7 @@ from nbtoolkit.adapters.peft_adapter import shown_name
 from nbtoolkit.common.errors import ToolkitError, count, refused
 from nbtoolkit.common.files import PathLike, user_path, writing
 from nbtoolkit.data.chat.answers import Answer
-from nbtoolkit.data.images import images_in
+from nbtoolkit.data.images import without_paths
 from nbtoolkit.data.messages import say
 from nbtoolkit.data.records import to_json
 from nbtoolkit.events import Event, Listener, Note, Progress
@@ -204,10 +204,7 @@ def _digest(value: object) -> str:
 
 def _key_of(query: Query) -> str:
     """The digest under which a query's answer is kept. An image counts by its content, wherever its file lies."""
-    messages = [
-        message | {"images": [image.digest for image in images_in([message])]} if "images" in message else message
-        for message in query.conversation.messages
-    ]
+    messages = without_paths({"messages": query.conversation.messages})["messages"]
     return _digest(query._replace(conversation=query.conversation._replace(messages=messages)))
 
 

@@ -16,7 +16,7 @@ from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, switch
 from nbtoolkit.common.messages import message_of
 from nbtoolkit.data.chat.answers import apart
-from nbtoolkit.data.images import ImageFile, place_images
+from nbtoolkit.data.images import IMAGE_MARK, ImageFile
 from nbtoolkit.data.messages import ChatMessage, say
 from nbtoolkit.data.records import BadRecord
 from nbtoolkit.data.thumbnails import thumbnails
@@ -265,10 +265,11 @@ class Chat(Panel):
 
     def _user_message(self, turn: Turn) -> ChatMessage:
         """The user's message with its images, in the prompt template of training."""
-        message = say("user", self._model.trained.user_message(turn.message))
-        if turn.images:
-            place_images([message], turn.images)
-        return message
+        template = self._model.trained.prompt_template
+        text = self._model.trained.user_message(turn.message.replace(IMAGE_MARK, ""))
+        images = [image.to_record() for image in turn.images]
+        content = template.with_marks(text, len(images)) if template else IMAGE_MARK * len(images) + text
+        return say("user", content) | ({"images": images} if images else {})
 
     def _draw(self, unfinished_turn: Turn | None = None, writing: str = "") -> None:
         """Draw the conversation. `writing` is the speaker whose answer in the unfinished turn is growing."""

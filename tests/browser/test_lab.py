@@ -6,6 +6,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+from tests import pictures
 from tests.browser.lab import needs_chromium, open_notebook
 from tests.pipeline import colours
 
@@ -22,6 +23,7 @@ CELLS = {
     "except nbt.TrainingInterrupted as stop:\n    print('caught', stop.run.status)\n1 / 0",
     "panel": "nbt.ControlPanel(model=TINY, machine='rx6600', quantization='nf4')",
     "again": "kept.append(nbt.load(TINY))\nprint('loaded', sum(bool(m.weights_bytes) for m in kept))",
+    "chat": "nbt.Chat(nbt.load('seer', progress=None))",
     "setup": "panel = nbt.SetupPanel(remember='setup.json')\npanel",
     "trainer": (
         "from transformers import AutoModelForCausalLM, Trainer, TrainingArguments\n"
@@ -40,6 +42,7 @@ CELLS = {
 def notebook(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
     colours().save(folder / "rows.jsonl")
+    pictures.build_model(folder / "seer")
     big = tiny_model(hidden_size=1024, intermediate_size=4096, num_hidden_layers=3)
     start = f"import nbtoolkit as nbt\nTINY, BIG, kept, steps = {tiny_model()!r}, {big!r}, [], 5"
     with open_notebook(folder, {"start": start} | CELLS, width=800) as opened:
@@ -114,6 +117,17 @@ def test_a_cell_run_again_leaves_one_model(notebook):
     output = notebook.run("again")
     expect(output).to_contain_text("its cell was run again")
     expect(output).to_contain_text("loaded 1")
+
+
+def test_the_chat_takes_an_image(notebook):
+    output = notebook.run("chat").locator(".jupyter-widgets").first
+    with notebook.page.expect_file_chooser() as chooser:
+        output.get_by_role("button", name="Add an image").click()
+    chooser.value.set_files(pictures.picture("sky.png", "blue", (400, 300)))
+    notebook.enter("chat", "Max new tokens", "2")
+    output.get_by_role("button", name="Send without text").click()
+    notebook.shows("chat", re.compile(r"You\s+sky.png\s+Base.*Cut short", re.DOTALL))
+    expect(output.get_by_alt_text("Thumbnail")).to_have_js_property("naturalWidth", 160)
 
 
 def test_a_setup_panel_and_the_callback_serve_a_stock_trainer_twice_and_are_saved(notebook):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import WriteError, write_text
 from nbtoolkit.data import Data, load_data
+from nbtoolkit.data.images import without_paths
 from nbtoolkit.widgets.data_picker import LoadArguments
 
 if TYPE_CHECKING:
@@ -146,6 +147,6 @@ def content_digest(data: Data) -> str:
     """A digest of the rows' texts without their system prompts, which may change while the rows stay the same."""
     digest = hashlib.sha256()
     for row in data:
-        messages = [message for message in row.get("messages", ()) if message["role"] != "system"]
+        messages = [message for message in without_paths(row).get("messages", ()) if message["role"] != "system"]
         digest.update(json.dumps([messages, row.get("text")]).encode())
     return digest.hexdigest()
