@@ -246,10 +246,6 @@ class Model:
                 stack.callback(self._offloaded.free_device)
             if self.shards:
                 stack.enter_context(self.shards.in_use())
-                # These keep a copy of every layer's matrices or scales, or run several layers at once.
-                speed_ups = dataclasses.replace(
-                    speed_ups, prepacked_weights=False, dequantized_scales=False, worker_threads=1
-                )
             if training or any(layer.training for layer in module.modules()):  # Looking is far quicker than setting.
                 stack.callback(module.eval)
                 module.train(training)

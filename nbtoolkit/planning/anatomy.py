@@ -131,7 +131,7 @@ class Anatomy:
 
     layers: tuple[LayerSizes, ...]
     outside: ParameterCounts
-    """The parameters outside the decoder layers, without any towers for images or sound, which are never loaded."""
+    """The parameters outside the decoder layers, without any towers for images or sound."""
     tables: int
     """How many of those are in embedding tables that are only looked up, and so may stay in RAM."""
     stored_parameters: int

@@ -275,7 +275,7 @@ def spend_spare_memory(recipe: Recipe, estimator: Estimator, limits: Limits, cho
     spender = _Spender(recipe, estimator, limits, chosen, share)
     fitted = chosen.settings
     if fitted.options.fused_lora and not fitted.checkpointing:
-        if not fitted.sharding:
+        if not fitted.sharding:  # These run several layers at once, or keep a copy of every layer's matrices.
             spender.run_micro_batches_at_once(cpu)
             spender.prepack_weights(cpu)
         spender.keep_mlp_activations()

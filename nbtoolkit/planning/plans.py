@@ -217,7 +217,8 @@ class Plan:
 
     def _figures(self) -> str:
         """One line with the model's size, the memory besides training's, and the length of the run."""
-        count = self.blueprint.anatomy.parameters
+        images = self.blueprint.work.images
+        count = self.blueprint.anatomy.parameters + (images.tower.parameters if images else 0)
         size = f"{count / 1e9:.3g} billion" if count >= 999.5e6 else f"{count / 1e6:.3g} million"
         figures = [f"{size} parameters"]
         other_memory = {

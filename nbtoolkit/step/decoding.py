@@ -24,7 +24,7 @@ from nbtoolkit.step.attention import Attend
 from nbtoolkit.step.batches import DeviceArrays, MicroBatch
 from nbtoolkit.step.head import Head
 from nbtoolkit.step.options import Scoring, StepOptions
-from nbtoolkit.step.recurrence import PackedRecurrence, ScanInputs
+from nbtoolkit.step.recurrence import PackedRecurrence, ScanInputs, convolved
 from nbtoolkit.step.stepper import Stepper
 from nbtoolkit.step.tiled_attention import softmax_with_sinks
 
@@ -361,9 +361,10 @@ class _RecordingRecurrence(PackedRecurrence):
 
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         ends = self._places.on(x.device, "ends")
-        last_inputs = torch.stack([x[ends], *(earlier[ends] for earlier in self.earlier(x, len(taps) - 1))], 1)
+        inputs = [x, *self.earlier(x, len(taps) - 1)]
+        last_inputs = torch.stack([one[ends] for one in inputs], 1)
         self._states.store("convolution", layer, self._places.on(x.device, "rows"), last_inputs[:, :-1])
-        return super().convolve(layer, x, taps)
+        return convolved(inputs, taps)
 
     def scan(self, layer: int, inputs: ScanInputs, *, delta_rule: bool) -> Tensor:
         output, last_states = self.scan_with_states(inputs, delta_rule=delta_rule)

@@ -83,7 +83,7 @@ def fast_forwards(
 
 
 def last_layer_forwards(layer_forward: Forward, mlp_forward: Forward, align: int) -> tuple[Forward, Forward]:
-    """Wrap the forwards of the last layer and of its MLP, so that the MLP skips the tokens whose output nothing reads.
+    """Wrap the forwards of a last layer and of its MLP, so that the MLP skips the tokens whose output nothing reads.
 
     The layer takes the tokens that are read as its keyword `scored`. Without it the MLP computes all.
     """

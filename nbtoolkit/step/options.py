@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbtoolkit.installing.features import FLA_OFFER
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -130,9 +131,7 @@ def choose_options(
     is_half_on_cpu = backend.is_cpu and backend.dtype != "fp32"
     is_sdpa_in_cpu_fp32 = backend.is_cpu and backend.dtype == "fp32" and backend.attention == "sdpa"
     has_dropout = lora_dropout > 0 or _has_rate(text_config, ("dropout", "pdrop"))
-    obstacle = _packing_obstacle(text_config, longest_row, family.attention_sinks) if family.packing else None
-    if "mamba-ssm" in backend.packages and not backend.is_cpu and _has_mamba_layers(text_config):
-        obstacle = "mamba-ssm's kernels are installed, which transformers' own layers use"
+    obstacle = _packing_obstacle(text_config, backend, longest_row, family.attention_sinks) if family.packing else None
     packs = family.packing and not obstacle
     kernel = _choose_kernel(text_config, backend) if packs else None
     options = StepOptions(
@@ -160,7 +159,7 @@ def choose_options(
     elif has_dropout:
         sentences.append("Dropout differs from row to row, so each row computes the shared prefix for itself.")
     if packs and family.delta_rule and _is_worth_installing_fla(backend):
-        sentences.append("Its recurrent layers are faster after `pip install flash-linear-attention`.")
+        sentences.append(FLA_OFFER)
     if not plain_head:
         sentences.append("Its output head does more than a product, a scale and a cap, so the stock head stays.")
     if lora_dropout or dora:
@@ -208,11 +207,13 @@ def rope_limit(text_config: PretrainedConfig) -> int | None:
     return None
 
 
-def _packing_obstacle(text_config: PretrainedConfig, longest_row: int, has_sinks: bool) -> str | None:
+def _packing_obstacle(text_config: PretrainedConfig, backend: Backend, longest_row: int, has_sinks: bool) -> str | None:
     """Why this model of a family that packs cannot, as the end of a sentence."""
     is_bidirectional = getattr(text_config, "use_bidirectional_attention", None) not in (None, False, "vision")
     if is_bidirectional or not getattr(text_config, "is_causal", True):
         return "this model attends in both directions"
+    if "mamba-ssm" in backend.packages and not backend.is_cpu and _has_mamba_layers(text_config):
+        return "mamba-ssm's kernels are installed, which transformers' own layers use"
     limit = rope_limit(text_config)
     if limit and longest_row > limit:
         return "its rotary frequencies change with the length of the batch"

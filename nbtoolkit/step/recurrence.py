@@ -53,6 +53,14 @@ class Recurrence(Protocol):
         """
 
 
+def convolved(inputs: Sequence[Tensor], taps: Tensor) -> Tensor:
+    """The sum of each tap times its (tokens, width) input. The first is that of the tokens themselves."""
+    output = inputs[0] * taps[0]
+    for earlier, tap in zip(inputs[1:], taps[1:], strict=True):
+        output = output.addcmul_(earlier, tap)
+    return output
+
+
 class PackedRecurrence:
     """The `Recurrence` for one packed micro-batch.
 
@@ -69,10 +77,7 @@ class PackedRecurrence:
         self._layouts: dict[bool, _Layout] = {}
 
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
-        output = x * taps[0]
-        for tap, earlier in zip(taps[1:], self.earlier(x, len(taps) - 1), strict=True):
-            output = output.addcmul_(earlier, tap)
-        return output
+        return convolved([x, *self.earlier(x, len(taps) - 1)], taps)
 
     def earlier(self, x: Tensor, count: int) -> list[Tensor]:
         """For each token, `x` of the token 1 to `count` back in its row, with zeros before the row's start."""

@@ -379,10 +379,12 @@ class Stepper:
                 parts |= recurrent
             layers.append(_LayerForwards(module, from_end, forward, parts))
         if self.options.attention:
-            last = layers[-1]
-            mlp = next(child for name, child in last.module.named_children() if name in _MLP_NAMES)
-            mlp_forward = last.parts.get(mlp, mlp.forward)
-            last.forward, last.parts[mlp] = last_layer_forwards(last.forward, mlp_forward, self.options.align)
+            # A token reaches later ones through keys and values alone, and Gemma 4's last layers make none.
+            without_keys = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0) or 0
+            for last in layers[-1 - without_keys :]:
+                mlp = next(child for name, child in last.module.named_children() if name in _MLP_NAMES)
+                mlp_forward = last.parts.get(mlp, mlp.forward)
+                last.forward, last.parts[mlp] = last_layer_forwards(last.forward, mlp_forward, self.options.align)
         return layers
 
     def _install_layer(self, layer: _LayerForwards, stack: contextlib.ExitStack) -> None:

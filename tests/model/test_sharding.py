@@ -102,8 +102,6 @@ def growth_at_the_peak(folder, quantization):
     with tuned_heap(frugal=True), PeakMeter("cpu") as loading_meter:
         before = bytes_in_use("cpu")
         model, parallel = sharded(folder, quantization=quantization, lora_rank=1)
-    greedy = dataclasses.replace(ALL_SPEED_UPS, prepacked_weights=True, dequantized_scales=True)
-    vars(model.plan.blueprint)["speed_ups"] = greedy
     with tuned_heap(frugal=True), PeakMeter("cpu") as meter, model.computing(training=True) as stepper:
         for stepper.checkpointing in (False, True):
             with stepper.installed():

@@ -70,6 +70,8 @@ def _on_host(operation, name, /, *args, **kwargs):
         return target
 
     args, kwargs = _mapped(to_host, args), {key: _mapped(to_host, value) for key, value in kwargs.items()}
+    if name == "remainder" and not isinstance(args[1], torch.Tensor):  # A kernel in Python gets a scalar unwrapped.
+        args = args[0], torch.tensor(args[1]), *args[2:]
     if _takes_generator(operation) and kwargs.get("generator") is None:
         kwargs["generator"] = generators[device.index]
     with torch._C._AutoDispatchBelowADInplaceOrView():

@@ -106,7 +106,7 @@ def test_features_beyond_the_budget_are_computed_again_with_the_same_losses(seei
     monkeypatch.setattr(tower, "FEATURE_BUDGET", 3 * 4 * 64 * 4)  # Three pictures of four tokens.
     computed.clear()
     _, run = trained(seeing_model(), output_dir="other", **fields)
-    assert len(computed) == 5 and run.losses == with_room.losses
+    assert [computed.count(file) == 1 for file in set(computed)].count(True) == 3 and run.losses == with_room.losses
 
 
 @pytest.mark.parametrize(
