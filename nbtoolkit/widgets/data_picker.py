@@ -46,7 +46,7 @@ _LABELS = {
 # The dropdowns' entries besides the columns, as (text, value).
 _DETECT = ("Find the column by its name", None)
 _NO_COLUMN = {
-    "prompt": [("None: the answer is plain text", "")],
+    "prompt": [("None: the answer is plain text, or is about an image alone", "")],
     "response": [("None: prompts alone, for GRPO", "")],
     "image": [],
 }
@@ -64,7 +64,7 @@ class DataPicker(Panel):
     Uploads are kept in the folder "uploads".
 
     path: a file, a folder (also an imagefolder) or a Hub data set to start with.
-    prompt, response, system, image, on_error, encoding, ignore, parse_chat: as in `load_data`.
+    prompt, response, system, image, on_error, encoding, ignore, parse_chat: as in `load_data`. `image` is one column.
     remember: a file's name. The picks come back from it when the cell runs again, unless their argument was edited.
 
     >>> picker = nbt.DataPicker("tickets.csv", prompt="text", response="category")

@@ -158,6 +158,8 @@ def _length_histogram(preview: Preview) -> markup.Html:
         axes.set_ylim(bottom=0.5)
     else:
         axes.locator_params(axis="y", integer=True)
+    if len(bins) == 1:  # Rows with pictures of one size often all have the same length.
+        axes.set_xlim(left=max(bins[0][0] - 10, 0), right=max(bins[0][1], max_length) + 10)
     axes.locator_params(axis="x", integer=True)
     axes.axvline(max_length + 0.5, color=markup.RED, linestyle="--", linewidth=1.2, label=f"Cut at {max_length:,}")
     longest = int(preview.uncut_lengths.max())
