@@ -10,12 +10,14 @@ So rows stay small, and content stays text. Two images are the same if their dig
 from __future__ import annotations
 
 import base64
+import contextlib
 import functools
 import hashlib
 import io
 import itertools
 import os
 import re
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,6 +28,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.common.files import staged
 from nbtoolkit.data.records import BadRecord, CellValue, as_text, counted, is_filled, shortened
 
 IMAGE_MARK = "\ufffc"
@@ -119,6 +122,20 @@ class ImageFile(NamedTuple):
             self._replace(path=str(Path(_temporary_folder().name, Path(self.path).name))) if self.is_temporary else self
         )
 
+    def record_for(self, file: Path, *, copies: bool) -> dict[str, CellValue]:
+        """Its record in a saved file, with a relative path. A temporary image is always copied beside that file."""
+        self.require_unchanged()
+        folder = os.path.realpath(file.parent)
+        path = Path(self.path)
+        if copies or self.is_temporary:
+            path = Path(folder, f"{file.stem}_images", self.digest + path.suffix)
+            if not self._replace(path=str(path)).is_unchanged:
+                with staged(path) as scratch:
+                    shutil.copyfile(self.path, scratch)
+        with contextlib.suppress(ValueError):  # On Windows, no relative path leads to another drive.
+            path = Path(os.path.relpath(path, folder))
+        return self._replace(path=path.as_posix()).to_record()
+
     @property
     def is_unchanged(self) -> bool:
         return os.path.isfile(self.path) and _digest_of(self.path) == self.digest
@@ -162,7 +179,8 @@ def place_images(messages: list[dict[str, CellValue]], images: Sequence[ImageFil
     Without either, they go before the text of the user's message with the index `turn`.
     """
     takers = [message for message in messages if message["role"] in ("user", "tool")]
-    if not any(None in message.get("images", ()) for message in takers):
+    records_inside = [record for message in takers for record in message.get("images", ())]
+    if None not in records_inside and (images or not records_inside):
         for message in takers:
             if "images" not in message and WRITTEN_MARK in message["content"]:
                 content = WRITTEN_MARKS.sub(IMAGE_MARK, message["content"].replace(IMAGE_MARK, ""))

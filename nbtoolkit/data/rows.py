@@ -9,8 +9,6 @@ import json
 import math
 import numbers
 import operator
-import os
-import shutil
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +20,7 @@ import pyarrow as pa
 
 from nbtoolkit.common import markup
 from nbtoolkit.common.errors import ToolkitError, refused, switch
-from nbtoolkit.common.files import JsonValue, PathLike, checksum, staged, staged_output, user_path
+from nbtoolkit.common.files import JsonValue, PathLike, staged_output, user_path
 from nbtoolkit.common.messages import in_code, joined, setting
 from nbtoolkit.data.chat.row_kinds import RowDict, RowKinds
 from nbtoolkit.data.columns import CELLS, EXTRAS, PROMPTING, REJECTED, column_matching
@@ -445,7 +443,8 @@ class Data:
         if target.suffix.lower() not in (".jsonl", ".ndjson", ".json") or target.is_dir():
             raise ToolkitError(f"Data is saved as JSON Lines, so give a file name that ends in .jsonl, not {target}.")
         if switch("copy_images", copy_images) or self.images:
-            lines = _with_saved_images(lines, target, copies_all=copy_images)
+            saved = functools.partial(ImageFile.record_for, file=target, copies=copy_images)
+            lines = (to_json(with_images_as(json.loads(line), saved)) if '"images"' in line else line for line in lines)
         with (
             staged_output(target, overwrite=switch("overwrite", overwrite)) as scratch,
             # Extras may hold half a character, which this writes as JSON's escape for it.
@@ -553,25 +552,6 @@ def scrolling(*children: object) -> markup.Html:
 def printable(text: str) -> str:
     """Text with its control characters written as escapes, so that a terminal does not act on them."""
     return text.translate(_ESCAPES)
-
-
-def _with_saved_images(lines: Iterable[str], target: Path, *, copies_all: bool) -> Iterator[str]:
-    """The lines with their images' paths relative to the file `target`. Copies are named by their digests."""
-    folder = os.path.realpath(target.parent)
-
-    def saved(image: ImageFile) -> dict[str, JsonValue]:
-        image.require_unchanged()
-        path = Path(image.path)
-        if copies_all or image.is_temporary:
-            path = Path(folder, f"{target.stem}_images", image.digest + path.suffix)
-            if not (path.exists() and checksum(path) == image.digest):
-                with staged(path) as scratch:
-                    shutil.copyfile(image.path, scratch)
-        with contextlib.suppress(ValueError):  # On Windows, no relative path leads to another drive.
-            path = Path(os.path.relpath(path, folder))
-        return image._replace(path=path.as_posix()).to_record()
-
-    return (to_json(with_images_as(json.loads(line), saved)) if '"images"' in line else line for line in lines)
 
 
 def _adds_words(template: PromptTemplate | None) -> bool:

@@ -122,6 +122,9 @@ def test_a_template_of_training_goes_behind_the_images():
 def test_columns_of_text_that_are_named_like_images_stay_text():
     assert seen(load_data([{"about": "A proxy", "image": "nginx"}], prompt="about")) == [("A proxy", [], "nginx")]
     assert seen(load_data([{"question": "<image>?", "answer": "A", "photo": "gone.png"}])) == [("<image>?", [], "A")]
+    assert not load_data([{"question": "Q", "answer": "A", "icon": "data:image/svg+xml,<svg/>"}]).images
+    parts = with_parts({"type": "image", "image": "set/pics/1.png"})["messages"]
+    assert len(load_data([{"messages": [*parts, {"role": "user", "content": "Is <image> a tag?"}, A]}]).images) == 1
     data = load_data([{"question": "Q", "answer": "A", "page": "set/pics/1.png"}])
     assert not data.images and 'image="page" includes them' in data.origin.notes[0]
 

@@ -39,7 +39,8 @@ def find_image_columns(
         sources = [source for record in records for source in image_sources(record.get(column))[:1]]
         is_sure = media_type(name) == "image" and bool(sources) and column not in texts
         is_likely = not as_text or _MAY_BE_IMAGES.fullmatch(name) or _IN_METADATA_FILES.fullmatch(name)
-        if any(map(is_embedded, sources)):
+        # A data URL is text, and a column of text may hold one without being about it.
+        if any(is_embedded(source) and (is_likely or not isinstance(source, str)) for source in sources):
             embedded.append(column)
         elif is_sure or any(_is_file(source, reading.folder) for source in sources):
             (in_files if is_sure or is_likely else doubtful).append(column)
