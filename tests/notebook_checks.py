@@ -11,7 +11,7 @@ from pathlib import Path
 import nbformat
 
 from nbtoolkit.pretrained.hub import EXAMPLE
-from tests import tiny
+from tests import pictures, tiny
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
@@ -66,6 +66,10 @@ assert getattr(model, "is_loaded_in_4bit", False) == ("nf4" in panel.quantizatio
 assert len(test_data) and {row.group for row in test_data.provenance} <= {row.group for row in train_data.provenance}
 assert name in (run.adapter_path / "README.md").read_text(encoding="utf-8") and "judged" in evaluation.scores
 """,
+    "10": """
+assert len(data.images) == len(data) and plan.image_size == model.trained.kinds.image_size
+assert evaluation.loss < evaluation.base.loss and len(evaluation.images) == len(test_data)
+""",
 }
 # What only a real model gives.
 REAL_CHECKS = {
@@ -76,6 +80,7 @@ assert not hopeless.fits
 """,
     "07": "assert second.losses[-1] < second.losses[0]",
     "08": """assert all(json.loads(answer(question))["team"] in PROBLEMS for question in questions)""",
+    "10": "assert evaluation.exact_match >= 0.85",
 }
 
 _STAND_IN_TEACHER = f"""
@@ -118,6 +123,13 @@ QUICK_EDITS = REAL_EDITS | {
         "forgetting=False": "forgetting=False, max_new_tokens=4",
     },
     "08": {"max_steps=40": "max_steps=4"},
+    "10": {
+        "range(120)": "range(6)",
+        "test_size=40": "test_size=2",
+        "epochs=3": "epochs=3, image_size=32, verify=False",
+        "forgetting=False": "forgetting=False, max_new_tokens=4",
+        "max_new_tokens=64": "max_new_tokens=4",
+    },
 }
 
 
@@ -140,7 +152,11 @@ def checked_copy(path, tiny_model=None):
     checks = [CHECKS[number]] if tiny_model else [CHECKS[number], REAL_CHECKS.get(number, "")]
     notebook.cells.append(nbformat.v4.new_code_cell("\n".join(check.strip() for check in checks)))
     edits = (QUICK_EDITS if tiny_model else REAL_EDITS).get(number, {})
-    if tiny_model and int(number) >= 3:
+    if tiny_model and number == "10":
+        edits = edits | {
+            '"HuggingFaceTB/SmolVLM-256M-Instruct"': repr(pictures.build_model(Path(tiny_model, "seeing")))
+        }
+    elif tiny_model and int(number) >= 3:
         edits = edits | {f'"{EXAMPLE}"': repr(tiny_model)}
     return edited(notebook, edits)
 

@@ -114,11 +114,14 @@ FAMILIES = {
         "config": {
             "vision_config": {
                 **tiny.WRAPPERS["llama4"][1]["vision_config"],
-                **{"intermediate_size": 128, "image_size": 32, "patch_size": 8},
+                "intermediate_size": 128,
+                "image_size": 32,
+                "patch_size": 8,
             }
         },
         "tokens": [
-            f"<|{name}|>" for name in "image patch image_start image_end tile_x_separator tile_y_separator".split()
+            f"<|{name}|>"
+            for name in ["image", "patch", "image_start", "image_end", "tile_x_separator", "tile_y_separator"]
         ],
         "ids": {"image_token_index": "<|patch|>"},
         "placeholder": "<|image|>",

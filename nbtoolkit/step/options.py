@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from nbtoolkit.installing.features import FLA_OFFER
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from nbtoolkit.installing.features import FLA_OFFER
 from nbtoolkit.pretrained.families import family_in
 
 if TYPE_CHECKING:

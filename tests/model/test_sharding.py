@@ -1,6 +1,5 @@
 """Sharded layers in real processes, against the whole model. tests/cluster/test_sharding.py has whole runs."""
 
-import dataclasses
 import sys
 from pathlib import Path
 

@@ -75,6 +75,15 @@ class Answer(str):
         return message
 
 
+@functools.lru_cache(maxsize=2)
+def _call_syntax(prefixes: AnswerPrefixes) -> CallSyntax | None:
+    """It is cached, because finding it renders the template several times, and each `generate` has a new reader."""
+    try:
+        return CallSyntax(prefixes)
+    except (Refused, ValueError):
+        return None
+
+
 class AnswerReader:
     """Decodes generated tokens, and splits the text into reasoning, content and tool calls."""
 
@@ -86,13 +95,10 @@ class AnswerReader:
         # What the template writes around an answer's parts, and a user never sees.
         self._marks = [mark for mark in (*self._prefixes.tags, self._prefixes.plain.strip()) if mark]
 
-    @functools.cached_property
+    @property
     def calls(self) -> CallSyntax | None:
         """The model's syntax for tool calls, or None if its template writes none that can be read."""
-        try:
-            return CallSyntax(self._prefixes)
-        except (Refused, ValueError):
-            return None
+        return _call_syntax(self._prefixes)
 
     def read(self, tokens: list[int], tools: Tools = None, *, is_chat: bool = True, is_whole: bool = True) -> Answer:
         """The answer that these tokens spell.
