@@ -37,8 +37,9 @@ WRITTEN_MARK = "<image>"
 """How LLaVA's and LLaMA-Factory's files mark an image's place, and how one is shown in text."""
 WRITTEN_MARKS = re.compile(WRITTEN_MARK + r"\n?")
 MOST_PIXELS = 80_000_000
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-IMAGE_ENDINGS += (".heic",)  # It cannot be opened, but should be refused by name and not passed over.
+_USUAL_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+IMAGE_ENDINGS = (*_USUAL_ENDINGS, ".heic", ".heif")
+"""The last two cannot be opened. They are here so that such a file is refused by its name, and not passed over."""
 
 # Pillow reads others too, some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")

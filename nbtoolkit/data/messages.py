@@ -227,7 +227,7 @@ def _parse_printed(text: str) -> CellValue:
     return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or "}, {", text))
 
 
-def image_sources(cell: object) -> list[object]:
+def image_sources(cell: CellValue) -> list[object]:
     """The images in a cell, which holds one, a list of them, or such a list written as text."""
     if isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]"):
         with contextlib.suppress(BadRecord):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data.columns import UnclearColumns, find_column, listed, media_type, normalize_name, quoted
@@ -31,7 +32,9 @@ def find_image_columns(
     as_text = options.try_layout(columns)
     answers = as_text.response.columns if as_text and as_text.response else ()
     texts = (*as_text.prompt_columns, *answers) if as_text else ()
-    embedded, in_files, doubtful = [], [], []
+    embedded: list[str] = []
+    in_files: list[str] = []
+    doubtful: list[str] = []
     for column in columns:
         name = normalize_name(column)
         if name in options.ignore or (options.response and column in answers):
@@ -52,7 +55,9 @@ def find_image_columns(
     return tuple(column for column in columns if column in embedded + in_files)
 
 
-def columns_for_model(trained: Sequence[str], records: Sequence[Fields], texts: Sequence[str] = ()) -> list[str]:
+def columns_for_model(
+    trained: Sequence[str], records: Sequence[Mapping[Any, object]], texts: Sequence[str] = ()
+) -> list[str]:
     """The columns of images for a model that sees: those `trained` on, or else any but its `texts` that look so."""
     columns = list(dict.fromkeys(str(column) for record in records for column in record))
     if found := [column for name in trained if (column := find_column(name, columns))]:
