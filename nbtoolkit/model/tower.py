@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.libraries import without_hub_kernels
-from nbtoolkit.data.chat.image_tokens import PlacedImage, processed
+from nbtoolkit.data.chat.image_tokens import PlacedImage
 from nbtoolkit.planning import Plan
 from nbtoolkit.planning.vision import FEATURE_BUDGET
 from nbtoolkit.pretrained import hub, modules
@@ -106,15 +106,21 @@ class Tower:
         accepted = inspect.signature(encode).parameters
         inputs = {
             name: tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
-            for name, tensor in processed(self.processors.at(image.image_size), image.file.open()).items()
+            for name, tensor in self.processors.process(image.file.open(), image.image_size).items()
             if name in accepted
         }
+        # In older releases of transformers, Llama 4 needs this argument, and leaves its projector to the caller.
+        if "vision_feature_select_strategy" in accepted:
+            inputs["vision_feature_select_strategy"] = self.config.vision_config.vision_feature_select_strategy
         with modules.autocast(self._device, self._dtype):
-            features = _by_token(encode(**inputs, return_dict=True))
+            output = encode(**inputs, return_dict=True)
+            if output.pooler_output is None:
+                output.pooler_output = whole.multi_modal_projector(output.last_hidden_state)
+        features = _by_token(output)
         if (len(features), features.shape[-1]) != (len(image.places), self.config.get_text_config().hidden_size):
             raise ToolkitError(
                 f"The vision tower of {self.processors.model} gives features of {tuple(features.shape)} for "
-                f"{len(image.places)} image tokens. Use the model's own processor files, and upgrade transformers."
+                f"{len(image.places)} image tokens. Use the model's own processor files."
             )
         return features
 

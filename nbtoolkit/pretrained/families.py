@@ -124,6 +124,8 @@ class ImageFamily:
 
     processor: str
     """Its processor's class, behind the name of its package in `transformers.models`."""
+    placeholder: str = "image_token"
+    """The processor's attribute with the text that a chat template writes for an image."""
     grid_positions: bool = False
     """An image's tokens have a rotary position for their row and for their column."""
     two_way: tuple[str, ...] = ()
@@ -143,7 +145,7 @@ IMAGE_FAMILIES = {
     "qwen3_vl": _LIKE_QWEN_VL,
     "qwen3_5": _LIKE_QWEN_VL,
     "qwen3_5_moe": _LIKE_QWEN_VL,
-    "gemma3": ImageFamily("gemma3.Gemma3Processor", two_way=("sliding_attention", "full_attention")),
+    "gemma3": ImageFamily("gemma3.Gemma3Processor", "boi_token", two_way=("sliding_attention", "full_attention")),
     "gemma4": ImageFamily(
         "gemma4.Gemma4Processor", two_way=("sliding_attention",), two_way_field="use_bidirectional_attention"
     ),

@@ -14,6 +14,7 @@ import json
 import math
 import statistics
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,8 @@ from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import IMAGE_FAMILIES
 
 if TYPE_CHECKING:
-    from transformers import BaseImageProcessor, PretrainedConfig, ProcessorMixin
+    from PIL import Image
+    from transformers import BaseImageProcessor, BatchFeature, PretrainedConfig, ProcessorMixin
 
 Settings = dict[str, Any]
 """Fields of an image processor's config."""
@@ -35,6 +37,8 @@ _CONFIG_FILES = ("preprocessor_config.json", "processor_config.json", "video_pre
 # Older Qwen configs have these, and they outrank "size".
 _OLD_LIMITS = ("min_pixels", "max_pixels")
 _GEMMA4_TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
+# A processor's tokenizer must not be called by two of the step's worker threads at once.
+_processing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Processors:
     revision: str | None = None
     trust_remote_code: bool = False
 
-    @property
+    @functools.cached_property
     def config(self) -> PretrainedConfig:
         """The model's config. It is an error if nbtoolkit cannot give this model images."""
         config = hub.load_config(self.model, revision=self.revision, trust_remote_code=self.trust_remote_code)
@@ -61,6 +65,18 @@ class Processors:
     @property
     def sizing(self) -> Sizing:
         return _sizing_of(self.at(None).image_processor)
+
+    @property
+    def placeholder(self) -> str:
+        """What a chat template writes for an image."""
+        return str(getattr(self.at(None), IMAGE_FAMILIES[self.config.model_type].placeholder))
+
+    def process(self, picture: Image.Image, image_size: int, **options: object) -> BatchFeature:
+        """What the processor gives for one picture and its placeholder."""
+        processor = self.at(image_size)
+        options |= {"add_special_tokens": False, "return_tensors": "pt"}
+        with _processing:
+            return processor(text=[self.placeholder], images=[[picture]], **options)
 
     def at(self, image_size: int | None) -> ProcessorMixin:
         """The stock processor at this size, or at its own. It has its own tokenizer, and takes no video or sound."""

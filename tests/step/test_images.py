@@ -57,7 +57,7 @@ class Stock:
         text = self.model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
         parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
         images = [pictures.Image.open(part["image"]) for part in parts if part["type"] == "image"]
-        return self.processor(text=[text], images=[images] if images else None, return_tensors="pt")
+        return self.processor(text=[text], images=[images] if images else None, return_tensors="pt").to(torch.float32)
 
     def step(self, all_messages, rows):
         targets = sum(int(row.trained.sum()) for row in rows)

@@ -128,9 +128,9 @@ def test_auto_follows_the_pictures_and_the_saved_processor_does_the_same(seeing_
 
     copy = Path(shutil.copytree(seeing_model(family), "copy")).absolute()
     Processors(seeing_model(family)).save(copy, size)
-    processor = Processors(str(copy)).at(None)
-    ids = processor(text=[processor.image_token], images=[[pictures.Image.new("RGB", (side, side))]])["input_ids"][0]
-    assert list(ids).count(Processors(str(copy)).config.image_token_id) == tokens
+    saved = Processors(str(copy))
+    (ids,) = saved.at(None)(text=[saved.placeholder], images=[[pictures.Image.new("RGB", (side, side))]])["input_ids"]
+    assert list(ids).count(saved.config.image_token_id) == tokens
 
 
 def test_a_row_is_never_cut_inside_an_image(seeing_model):

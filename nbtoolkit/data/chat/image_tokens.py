@@ -9,10 +9,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -22,12 +21,6 @@ from nbtoolkit.common.messages import setting
 from nbtoolkit.data.chat.template import Refused
 from nbtoolkit.data.images import ImageFile
 from nbtoolkit.pretrained.processors import Processors
-
-if TYPE_CHECKING:
-    from transformers import BatchFeature, ProcessorMixin
-
-# A processor's tokenizer must not be called by two of the step's worker threads at once.
-_processing = threading.Lock()
 
 
 class Expansion(NamedTuple):
@@ -102,7 +95,7 @@ class ImageTokens:
 
         A sequence that ends with an earlier turn has only the first of the `images`.
         """
-        placeholder = self.placeholder
+        placeholder = self.processors.placeholder
         remaining = iter(images)
         pieces = []
         for text in texts:
@@ -133,41 +126,30 @@ class ImageTokens:
             )
         return RowInputs(tuple(placed)) if placed else None
 
-    @property
-    def placeholder(self) -> str:
-        """What a chat template writes for an image."""
-        return str(self.processors.at(None).image_token)
-
     def require_written(self, texts: Sequence[str], images: Sequence[ImageFile]) -> None:
         """Refuse a whole conversation's text if the chat template has left an image out."""
-        if sum(text.count(self.placeholder) for text in texts) < len(images):
+        if sum(text.count(self.processors.placeholder) for text in texts) < len(images):
             way_out = setting("chat_template", verb="set") + " to one that takes image parts"
-            raise Refused(f"it does not write {self.placeholder} for each image (" + way_out + ")")
+            raise Refused(f"it does not write {self.processors.placeholder} for each image (" + way_out + ")")
 
     def _size_for(self, image: ImageFile) -> int:
         return self.image_size or self.processors.sizing.auto([max(image.size)])[0]
 
     def _expansion(self, image: ImageFile) -> Expansion:
         try:
-            return _expansion(
-                self.processors.at(self._size_for(image)), self.processors.config.image_token_id, image.size
-            )
+            return _expansion(self.processors, id(self.processors.config), self._size_for(image), image.size)
         except ValueError as error:
             raise Refused(f"its processor does not take the image {image.path}: {error}") from None
 
 
-def processed(processor: ProcessorMixin, picture: Image.Image, **options: object) -> BatchFeature:
-    """What the processor gives for one picture and its placeholder."""
-    with _processing:
-        return processor(
-            text=[processor.image_token], images=[[picture]], add_special_tokens=False, return_tensors="pt", **options
-        )
-
-
 @functools.lru_cache(maxsize=2**16)
-def _expansion(processor: ProcessorMixin, image_token_id: int, size: tuple[int, int]) -> Expansion:
-    quickly = {"resample": Image.Resampling.NEAREST, "do_normalize": False}
-    result = processed(processor, Image.new("RGB", size), **quickly)
+def _expansion(processors: Processors, config_id: int, image_size: int, size: tuple[int, int]) -> Expansion:
+    """Process a blank picture of this size, as cheaply as can be. `config_id` only keys the cache."""
+    result = processors.process(
+        Image.new("RGB", size), image_size, resample=Image.Resampling.NEAREST, do_normalize=False
+    )
+    processor = processors.at(image_size)
+    image_token_id = processors.config.image_token_id
     ids = result["input_ids"][0].tolist()
     if image_token_id not in ids:
         raise ValueError(f"it writes no token {image_token_id}, which config.json names for images")
