@@ -18,7 +18,7 @@ from PIL import Image
 
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data.columns import FieldOwner, UnusedFields, media_type
-from nbtoolkit.data.images import IMAGE_MARK, ImageFile, place_images, source_in
+from nbtoolkit.data.images import IMAGE_MARK, ImageFile, looks_like_image, place_images, source_in
 from nbtoolkit.data.records import BadRecord, CellValue, Fields, as_text, check_nesting, is_filled, shortened
 
 ChatMessage = dict[str, CellValue]
@@ -498,15 +498,24 @@ def _tool_item_as_message(fields: dict[str, CellValue]) -> dict[str, CellValue]:
 
 
 def _is_part(value: object) -> bool:
+    if isinstance(value, str) or _is_bare_image(value):
+        return True
     if not isinstance(value, Mapping):
-        return isinstance(value, str | os.PathLike | Image.Image)
+        return False
     keys = {_squashed(key) for key in value}
     return not keys.isdisjoint(("type", "text", *_TOOL_PART_TYPES)) or _wrapper_key(fields_of(value)) is not None
 
 
+def _is_bare_image(part: object) -> bool:
+    """Whether a part is an image without a type: the image itself, or {"image": "a.png"} as Qwen's files have it."""
+    if isinstance(part, Mapping):
+        return fields_of(part).keys() == {"image"} and looks_like_image(fields_of(part)["image"])
+    return isinstance(part, os.PathLike | Image.Image)
+
+
 def _type_and_fields(part: Fields) -> tuple[str, dict[str, CellValue]]:
     """A part's type and its other fields. What a part holds under the name of its type is put under "value"."""
-    if not isinstance(part, Mapping):
+    if _is_bare_image(part):
         return "image", {"image": part}
     fields = fields_of(part)
     part_type = as_text(fields.pop("type", None))

@@ -63,6 +63,7 @@ class Reading:
     """Whether a row of empty cells, and a record without the others' prompt, are rows."""
     folder: str = ""
     """Where the relative paths of images start: beside the file that is being read."""
+    is_image_folder: bool = False
     has_images: bool = False
     """Whether any row so far has had an image."""
     notes: list[str] = field(default_factory=list)

@@ -66,6 +66,8 @@ def test_every_form_of_record_gives_the_same_row():
     records = [
         *(with_parts({"type": "image", key: path}) for key in ("image", "path", "url")),
         with_parts({"type": "image_url", "image_url": {"url": url, "detail": "low"}}),
+        with_parts({"image": path}),
+        {"images": [path], "texts": [{"user": "Q", "assistant": "A"}]},
         with_parts({"type": "input_image", "image_url": url}),
         with_parts({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": text}}),
         with_parts({"inlineData": {"mimeType": "image/png", "data": text}}),
@@ -150,6 +152,12 @@ def test_an_imagefolder_is_read_by_its_metadata(ending, in_each_split):
         else:
             frame.to_json(f"{folder}metadata.jsonl", orient="records", lines=True)
     assert seen(load_data("f")) == [(f"{MARK}Q", [0], "A")]
+
+
+def test_an_image_that_metadata_names_must_be_there():
+    write("set/metadata.csv", "file_name,question,answer\ngone.png,Q,A\n")
+    with pytest.raises(ToolkitError, match=r"line 2: the image 'gone\.png' is not at"):
+        load_data("set")
 
 
 def test_tables_in_memory_and_parquet_hold_the_images_themselves(monkeypatch):

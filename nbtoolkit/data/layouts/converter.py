@@ -42,8 +42,6 @@ class Converter:
         self.columns = _all_columns(records)
         options = replace(options, kinds=_column_kinds(records))
         self._options = replace(options, images=find_image_columns(options, self.columns, records, reading))
-        if self._options.images:
-            self._flattener = Flattener(self._options, reading.note)
         try:
             self.usual_layout = self._find_usual_layout(records)
         except UnclearColumns as error:

@@ -41,6 +41,8 @@ def find_image_columns(
             continue
         sources = [source for record in records for source in image_sources(record.get(column))[:1]]
         is_sure = media_type(name) == "image" and bool(sources) and column not in texts
+        if _IN_METADATA_FILES.fullmatch(name) and (reading.is_image_folder or not as_text):
+            is_sure = any(map(looks_like_image, sources))
         is_likely = not as_text or _MAY_BE_IMAGES.fullmatch(name) or _IN_METADATA_FILES.fullmatch(name)
         # A data URL is text, and a column of text may hold one without being about it.
         if any(is_embedded(source) and (is_likely or not isinstance(source, str)) for source in sources):

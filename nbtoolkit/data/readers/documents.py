@@ -16,7 +16,8 @@ import yaml
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.data.columns import listed, normalize_name
-from nbtoolkit.data.messages import is_conversation, is_message
+from nbtoolkit.data.images import looks_like_image
+from nbtoolkit.data.messages import image_sources, is_conversation, is_message
 from nbtoolkit.data.readers.decoding import bounded_lines, open_text
 from nbtoolkit.data.records import (
     MAX_NESTING,
@@ -73,7 +74,8 @@ def _unwrap(document: object, name: str, reading: Reading, *, depth: int = 0) ->
     if reading.is_header(map(str, document)) and not any(_holds_records(items, reading) for items in lists.values()):
         return _records_from_columns(document)
     if lists:
-        return _choose_list(lists, name, reading)
+        images = [source for key in ("image", "images") for source in image_sources(document.get(key))]
+        return None if any(map(looks_like_image, images)) else _choose_list(lists, name, reading)
     objects = [value for value in values if isinstance(value, Mapping)]
     if len(objects) == len(values) and reading.is_header(map(str, objects[0])):
         return values  # Records under their ids.

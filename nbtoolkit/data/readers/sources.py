@@ -211,6 +211,7 @@ def _open_files(folder: Path, files: list[Path], all_files: set[Path], reading: 
 
 def _open_image_folder(folder: Path, images: list[Path], files: list[Path], reading: Reading) -> Iterator[SourcePart]:
     """Open the training images of an imagefolder, by their metadata files if they have any."""
+    reading.is_image_folder = True
     held_out = held_out_folders(folder, images, reading)
     kept = [file for file in files if not any(map(file.is_relative_to, held_out))]
     metadata = [file for file in kept if _is_metadata_file(file)]
