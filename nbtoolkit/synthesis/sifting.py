@@ -49,6 +49,8 @@ _FUNCTION_WORDS = frozenset(
     "named called yes no".split()
 )
 _LEAST_SHARE_IN_PASSAGE = 0.5
+# The start of a sentence, unless that goes on about the subject of the one before.
+_NEW_SUBJECT = re.compile(r"(?<=[.!?])\s+(?=[A-Z])(?!(?:It|Its|They|Their|He|His|She|Her|This|That|These|Those)\b)")
 _WORD_WITHIN_A_SENTENCE = re.compile(r"(?<=[\w,] )\w+")
 # In German, which writes each noun with a capital, these words show that a capital is no sign of a name.
 _GERMAN_WORDS = re.compile(r"\b(?:und|ist|sind|wird|werden|nicht|für|mit|eine?[mnr]?|das|der)\b")
@@ -140,40 +142,55 @@ def _opening(text: str) -> str:
 def could_be_from_its_passage(pair: Pair) -> bool:
     """Whether the passage has the question's subject, the answer's numbers and names, and half of its other words.
 
-    This catches inventions that a small teacher would confirm, and a heading that it gives for an answer.
+    This catches what a small teacher would confirm: an invention, a heading for an answer, or two facts spliced.
     """
     question, answer, excerpt, _ = pair
     assert excerpt is not None
-    title, passage = excerpt.title, excerpt.passage
-    known = _stems(f"{title} {passage}")
+    in_passage = _stems(excerpt.passage)
+    known = in_passage | _stems(excerpt.title)
     particulars = _numbers(answer)
-    if len(set(_GERMAN_WORDS.findall(passage))) < _LEAST_GERMAN_WORDS:
+    if len(set(_GERMAN_WORDS.findall(excerpt.passage))) < _LEAST_GERMAN_WORDS:
         particulars |= _names(answer)
     subject = _content(question) - _numbers(question)
-    is_about_another_subject = len(subject) > 1 and not subject & known
     added = _content(answer) - _content(question)
-    is_only_the_title = bool(added) and added <= _stems(title) - _stems(passage)
+    is_about_another_subject = len(subject) > 1 and not subject & known
+    is_only_the_title = bool(added) and added <= known - in_passage
     if is_about_another_subject or is_only_the_title or not particulars <= known:
+        return False
+    if _is_spliced(excerpt.passage, (subject - _stems(excerpt.title)) & in_passage, added):
         return False
     telling = {stem for stem in added if len(stem) > _SHORT_WORD or not stem.isascii()}
     return len(telling & known) >= _LEAST_SHARE_IN_PASSAGE * len(telling)
 
 
-def answers_agree(question: str, first: str, second: str) -> bool:
-    """Whether two answers add the same to a question: a number if both have one, and most words of the shorter."""
-    shorter, longer = sorted((_content(answer) - _content(question) for answer in (first, second)), key=len)
-    numbers = [_numbers(answer) - _numbers(question) for answer in (first, second)]
-    if all(numbers) and numbers[0].isdisjoint(numbers[1]):
+def _is_spliced(passage: str, subject: set[str], added: set[str]) -> bool:
+    """Whether the subject is in one sentence, and the answer is a scrap of another that is about something else."""
+    sources = [sentence for sentence in map(_content, _NEW_SUBJECT.split(passage)) if sentence & added]
+    if not (subject and sources) or any(sentence & subject for sentence in sources):
         return False
-    if not shorter:  # One of them only affirms or denies.
-        return bool(second.strip()) and {"yes", "no"} != {*tokens_of(first)[:1], *tokens_of(second)[:1]}
-    return len(shorter & longer) > _LEAST_SHARED_WORDS * len(shorter)
+    return all(len(sentence & added) < _LEAST_SHARE_IN_PASSAGE * len(sentence) for sentence in sources)
+
+
+def answers_agree(question: str, answer: str, again: str) -> bool:
+    """Whether two answers add the same to a question: a number if both have one, and most words of the shorter."""
+    both = answer, again
+    numbers = [_numbers(text) - _numbers(question) for text in both]
+    are_yes_and_no = {token for text in both for token in tokens_of(text)[:1]} == {"yes", "no"}
+    if not again.strip() or are_yes_and_no or (all(numbers) and numbers[0].isdisjoint(numbers[1])):
+        return False
+    added = [_content(text) - _content(question) for text in both]
+    if not any(added):  # The question offers a choice.
+        added = list(map(_content, both))
+    shorter, longer = sorted(added, key=len)
+    return not shorter or len(shorter & longer) > _LEAST_SHARED_WORDS * len(shorter)
 
 
 def asks_the_same(question: str, rewording: str) -> bool:
-    """Whether a rewording is still a question, about the same numbers. Small teachers slip into statements."""
+    """Whether a rewording is still a question, with the same numbers and a word of the subject."""
     is_a_statement = question.endswith(QUESTION_MARKS) and not rewording.endswith(QUESTION_MARKS)
-    return not is_a_statement and _numbers(rewording) == _numbers(question)
+    subject = _content(question)
+    has_drifted = bool(subject) and subject.isdisjoint(_content(rewording))
+    return not is_a_statement and not has_drifted and _numbers(rewording) == _numbers(question)
 
 
 def _names(text: str) -> set[str]:

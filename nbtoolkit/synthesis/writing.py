@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtoolkit.common.files import JsonObject
-from nbtoolkit.data.chat.row_kinds import is_short, word_count
+from nbtoolkit.data.chat.row_kinds import word_count
 from nbtoolkit.data.messages import say
 from nbtoolkit.data.records import to_json
 from nbtoolkit.events import Listener
@@ -60,7 +60,9 @@ Answer: {answer}"""
 _TEXT = {"type": "string"}
 _YES_OR_NO = object_schema(supported={"type": "boolean"})
 _ACCORDING_TO = re.compile(
-    r"(?:,? |^)(?:according to|based on|(?:as )?(?:mentioned|stated|described) in) the (?:passage|text)\b,?", re.I
+    r"(?:,? |^)(?:according to|based on|(?:as )?(?:mentioned|stated|described) in) the (?:passage|text)\b,?"
+    r"| in the (?:passage|text)(?=\?)",
+    re.IGNORECASE,
 )
 
 _REWORDINGS = 2
@@ -75,6 +77,7 @@ _EXAMPLES_ASKED = 5
 _WRITTEN_SHOWN = 2
 _OF_THE_LABEL_SHOWN = 3
 _EXAMPLES_TEMPERATURE = 0.9
+_WORDS_OF_A_NAME = 3
 # Steps of this share, the golden section, do not come back to the same start.
 _SHIFT_PER_ROUND = 0.38
 # With `rows`, a round asks for so many times what is missing, since some will be dropped.
@@ -105,10 +108,13 @@ class Writer:
         if rows is None:
             return self._round([math.ceil(size) for size in sizes], asked)
         for round_number in range(_MOST_ROUNDS):
-            if len(kept) >= rows or (round_number > 1 and not kept):
-                break
             questions = math.ceil(_SURPLUS * (rows - len(kept)) / (1 + _REWORDINGS))
-            kept += self._round(_spread(questions, sizes, round_number), asked)
+            counts = _spread(questions, sizes, round_number)
+            new = self._round(counts, asked)
+            kept += new
+            is_in_vain = round_number > 0 and not new and (all(counts) or not kept)
+            if is_in_vain or len(kept) >= rows:
+                break
         # Where there are too many, the rewordings go before any question does.
         wanted = set(sorted(kept, key=lambda pair: pair.rewords is not None)[:rows])
         return [pair for pair in kept if pair in wanted]
@@ -160,7 +166,7 @@ class Writer:
         requests = [_Request(_REWORD.format(question=pair.question), schema) for pair in pairs]
         rewordings = []
         for pair, reply in zip(pairs, self._ask(requests, "Rewording questions"), strict=True):
-            for text in map(str.strip, reply.get("rewordings", ())[:_REWORDINGS]):
+            for text in map(_standing_alone, reply.get("rewordings", ())[:_REWORDINGS]):
                 if not asks_the_same(pair.question, text):
                     self.sieve.drop("changed")
                 elif self.sieve.is_new(text):
@@ -250,8 +256,8 @@ def _for_more(seeds: list[Pair], written: list[Pair], label: str | None, number:
 
 
 def _check_of(pair: Pair, examples: str, labels: Sequence[str]) -> _Request:
-    """A short answer must come again. A longer one may be right in quite other words, so the teacher reviews it."""
-    if is_short(pair.answer):
+    """A label, name or number must come again. Any other answer may be right in other words, so it is reviewed."""
+    if labels or word_count(pair.answer) <= _WORDS_OF_A_NAME:
         return _Request(examples + _SOLVE.format(question=pair.question), object_schema(answer=_one_of(labels)))
     return _Request(examples + _REVIEW.format(question=pair.question, answer=pair.answer), _YES_OR_NO)
 

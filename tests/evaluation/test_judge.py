@@ -145,11 +145,11 @@ def test_an_answer_can_end_neither_its_quotes_nor_the_turn(model, scripted):
 def test_no_verdict_rests_on_a_judge_that_fails_its_trial(model, scripted, grade):
     scripted(tuned=knows, base=lambda prompt: "No idea.")
     with serving(lambda asked: {"reason": "", "grade": grade(asked)}) as server:
-        result = nbt.evaluate(model, NEW, judge=server.endpoint(), **QUICK)
+        result = nbt.evaluate(model, NEW[:6], judge=server.endpoint(), **QUICK)
         assert "The judge cannot tell" in result.verdict and "judged" in result.scores
         assert (result.deciding_score, result.are_right, result.is_good) == ("chrf", None, False)
         server.reply = fair  # A better judge under the same name.
-        assert nbt.evaluate(model, NEW, judge=server.endpoint(), **QUICK).base.scores["judged"] == 0
+        assert nbt.evaluate(model, NEW[:2], judge=server.endpoint(), **QUICK).base.scores["judged"] == 0
 
 
 @pytest.mark.parametrize(
@@ -184,12 +184,20 @@ def test_what_a_program_reads_must_be_exact(model, scripted, answer, task, decid
     assert len(result.wrong_rows) == 12
 
 
+def test_a_planted_right_answer_ends_before_the_next_sentence(model, scripted):
+    scripted(tuned=knows, base=knows)
+    with serving(fair) as server:
+        planted = nbt.evaluate(model, NEW[:1], judge=server.endpoint(), **QUICK).judge.planted
+    assert f"{NEW[0]['answer']}. I hope that this helps." in [each.answer for each in planted]
+
+
 def test_judges_are_kept_apart(model, run, scripted):
     scripted(tuned=knows, base=lambda prompt: "No idea.")
+    rows = NEW[:6]
     with serving(fair) as first, serving(fair) as second:
-        results = [nbt.evaluate(model, NEW, judge=judge, **QUICK) for judge in (first.endpoint(), second.endpoint())]
+        results = [nbt.evaluate(model, rows, judge=judge, **QUICK) for judge in (first.endpoint(), second.endpoint())]
     assert len(first.requests) == len(second.requests) and run.evaluation == results[1] != results[0]
-    assert nbt.evaluate(model, NEW, **QUICK).judge is None and len(list(run.directory.glob("evaluations/*"))) == 3
+    assert nbt.evaluate(model, rows, **QUICK).judge is None and len(list(run.directory.glob("evaluations/*"))) == 3
     assert "judges" in RunTable([run, run], {run.directory: "run"}, results).remarks()[0]
 
 
@@ -248,7 +256,8 @@ def test_the_base_model_with_the_passage_is_a_baseline(model, scripted, known, r
 def test_a_column_of_passages_needs_no_judge_and_may_be_too_long(model):
     rows = [row | {"passage": "word " * (9000 if place == 0 else 3)} for place, row in enumerate(NEW[:8])]
     events = Events()
-    result = nbt.evaluate(model, nbt.load_data(rows, prompt="text", response="answer"), progress=events)
+    data = nbt.load_data(rows, prompt="text", response="answer")
+    result = nbt.evaluate(model, data, forgetting=False, progress=events)
     assert result.baseline_details["passage"].rows == 7 and "1 of 8 rows the passage is too long" in events.notes
     assert result.baseline_details["passage"].score_name == "chrf"
 

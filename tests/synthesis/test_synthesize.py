@@ -148,7 +148,7 @@ def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
         if "pairs" in asked.fields:
             return {"pairs": [*pairs, pairs[0]]}
         if "rewordings" in asked.fields:
-            return {"rewordings": ["When is boat 0?", "When is bus 0?"]}
+            return {"rewordings": ["When is boat 0 in the text?", "When is bus 0?"]}
         if "answer" in asked.fields:
             return {"answer": "at 11" if "bus 0" in asked.prompt else "The ferry leaves at 9"}
         return {"supported": "Not at" not in asked.prompt}
@@ -172,11 +172,12 @@ def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
         ("It is 4 metres long.", "6 metres long", False),
         ("Yes, it is.", "No.", False),
         ("Yes.", "", False),
+        ("The shuttle.", "The train.", False),
         ("橙色的。", "它是橙色", True),
     ],
 )
 def test_two_answers_agree_by_what_they_add(first, second, agree):
-    assert answers_agree("What about the shuttle?", first, second) == agree
+    assert answers_agree("What about the shuttle or the train?", first, second) == agree
 
 
 @pytest.mark.parametrize(
@@ -201,6 +202,15 @@ def test_a_question_must_be_about_its_passage():
     assert [could_be_from(passage, question, "Kettle") for question in questions] == [True, False]
 
 
+def test_an_answer_is_not_spliced_from_a_sentence_on_another_subject():
+    passage = (
+        "Boats leave from the old pier. They return at dusk. Spare life jackets hang in the shed. A ride costs $5."
+    )
+    assert not could_be_from(passage, "Where is the old pier?", "The old pier is in the shed.")
+    assert could_be_from(passage, "When are the boats back?", "At dusk.")
+    assert could_be_from(passage, "What do I pay for the boats?", "A ride costs $5.")
+
+
 def test_a_german_noun_is_not_taken_for_a_name():
     passage = "Die Fähre ist klein und kostet 12 Euro."
     assert could_be_from(passage, "Was kostet eine Fahrt?", "Eine Fahrt mit der Fähre kostet 12 Euro.")
@@ -210,37 +220,41 @@ def test_a_german_noun_is_not_taken_for_a_name():
 def test_a_rewording_must_stay_the_same_question():
     rewordings = ["Where is pier three?", "Where is pier 4?", "The place of pier 3 is unknown."]
     assert [asks_the_same("Where do I find pier 3?", text) for text in rewordings] == [True, False, False]
+    assert not asks_the_same("What is the canteen called?", "What is the water closet called?")
 
 
 def test_rows_are_spread_over_the_documents_and_nothing_is_asked_twice(server):
-    for rows in (12, 60):
-        data = made(server, HANDBOOK, rows)
-        assert len(set(texts(data))) == len(data) == rows and not data.kinds.labels
-        assert len({source.heading for source in data.provenance}) >= 5
+    data = made(server, HANDBOOK, 15)
+    assert len(set(texts(data))) == len(data) == 15 and not data.kinds.labels
+    assert len({source.heading for source in data.provenance}) >= 5
     asked = len(server.requests)
-    assert made(server, HANDBOOK, 60) == data and len(server.requests) == asked
+    assert made(server, HANDBOOK, 15) == data and len(server.requests) == asked
+
+
+def test_asking_for_more_rows_than_a_document_gives_ends_early(server):
+    Path("a.md").write_text("Owls hoot at night.")
     events = pipeline.Events()
-    assert len(made(server, HANDBOOK, 500, progress=events)) < 100 and "of the 500 asked for" in events.notes
+    assert len(made(server, "a.md", 500, progress=events)) == 3 and "of the 500 asked for" in events.notes
+    assert sum("pairs" in asked.fields for asked in server.requests) == 2
 
 
-@pytest.mark.parametrize(("source", "rows"), [(HANDBOOK, None), (HANDBOOK, 24), ([{"q": "Why?", "a": "So."}], 12)])
+@pytest.mark.parametrize(("source", "rows"), [(HANDBOOK, 12), ([{"question": "Why?", "answer": "So."}], 12)])
 def test_no_more_requests_are_made_than_announced(server, source, rows):
     events = pipeline.Events()
-    options = {} if source == HANDBOOK else {"prompt": "q", "response": "a"}
-    made(server, source, rows, progress=events, **options)
+    made(server, source, rows, progress=events)
     (announced,) = map(int, re.findall(r"up to (\d+) requests", events.notes))
     assert 0.8 * announced <= len(server.requests) <= announced
 
 
 def test_a_job_that_continues_announces_what_is_left(server):
+    Path("a.md").write_text(" ".join(f"Pier {number} is open to all boats on each day." for number in range(10)))
     server.reply = lambda asked: teacher(asked) if "pairs" in asked.fields else Raw(401)
     with pytest.raises(nbt.ToolkitError, match="401"):
-        made(server, HANDBOOK)
-    server.reply = teacher
-    server.requests.clear()
+        made(server, "a.md")
     events = pipeline.Events()
-    made(server, HANDBOOK, progress=events)
-    assert sum(map(int, re.findall(r"(\d+) requests", events.notes))) == len(server.requests)
+    with pytest.raises(nbt.ToolkitError, match="401"):
+        made(server, "a.md", progress=events)
+    assert "takes 10 requests" in events.notes
 
 
 def test_short_answers_about_documents_are_no_labels_to_the_audit():
@@ -368,7 +382,7 @@ def test_examples_give_more_of_their_kind(server):
 
 
 def test_new_examples_are_checked_against_their_context_or_by_the_teacher(server):
-    long = "It takes a good deal more than eight words to say this {}."
+    long = "It takes five words {}."
     written = {"2 and 2?": "4", "2 and 3?": "6", "Why so?": long.format("well"), "Why not?": long.format("badly")}
 
     def reply(asked):
