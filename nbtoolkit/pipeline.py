@@ -370,7 +370,8 @@ def generate(
 
     model: a Model, or an Endpoint.
     prompt: a string, a dict of columns, a conversation or a data row, for one string; or a list of them, for a list.
-        A string or a dict fills the prompt template of training.
+        A string or a dict fills the prompt template of training. A message may have image parts, such as
+        {"type": "image", "image": path or PIL image}. A Path or a PIL image alone is prompted as in training.
     max_new_tokens: where an answer is cut. Its `.was_cut` says whether that happened.
     temperature, top_p, seed: how tokens are sampled. Temperature 0 always takes the likeliest.
     adapter: False asks the base model.

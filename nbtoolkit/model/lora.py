@@ -72,8 +72,6 @@ def add_adapter(model: Model) -> None:
             model.module = get_peft_model(model.module, config).eval()
     except ValueError as error:
         raise ToolkitError(f"peft cannot adapt {plan.model}: {error} Choose other lora_targets.") from error
-    if plan.train_vision and model.tower:
-        model.tower.checkpoint_layers()
     _mend_forward_of_expert_adapters(model.module)
     for weight in trained_weights(model.module).values():
         weight.data = weight.data.float()

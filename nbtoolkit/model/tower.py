@@ -7,6 +7,7 @@ While they have no adapter, an image's features are computed once and kept in RA
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import threading
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.libraries import without_hub_kernels
@@ -76,25 +78,28 @@ class Tower:
             return self._whole
 
     def attach_to(self, model: PreTrainedModel) -> None:
-        """Make the parts modules of the language model's class, so that peft adapts and saves them with it."""
+        """Make the parts modules of the language model's class, so that peft adapts and saves them with it.
+
+        From then on each layer is computed again for its gradient, and no features are kept.
+        """
         self.load()
         for name, part in self.parts.items():
             path, _, attribute = name.rpartition(".")
             owner = model.get_submodule(path)
             vars(owner).pop(attribute, None)  # Where the class has this part, it is hidden and empty.
             setattr(owner, attribute, part)
+        for layer in modules.tower_layers(self.parts.values()):
+            vars(layer)["forward"] = functools.partial(
+                checkpoint, type(layer).forward, layer, use_reentrant=False, preserve_rng_state=False
+            )
         self._is_trained = True
         self.keep_only(())
-
-    def checkpoint_layers(self) -> None:
-        """Compute each layer again for its gradient. Call it after peft, which would add hooks to the text model."""
-        self.load().gradient_checkpointing_enable({"use_reentrant": False})
-        self.load().disable_input_require_grads()
 
     def detach_from(self, model: PreTrainedModel) -> None:
         """Undo `attach_to`, once the adapter is off."""
         if self._is_trained:
-            self.load().gradient_checkpointing_disable()
+            for layer in modules.tower_layers(self.parts.values()):
+                del layer.forward
             for name, part in self.parts.items():
                 modules.hide(model, name)
                 part.eval()
@@ -104,7 +109,7 @@ class Tower:
         whole = self.load()
         encode = getattr(whole.base_model, "get_image_features", None) or whole.get_image_features
         accepted = inspect.signature(encode).parameters
-        inputs = {
+        inputs: dict[str, object] = {
             name: tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
             for name, tensor in self.processors.process(image.file.open(), image.image_size).items()
             if name in accepted
@@ -138,16 +143,16 @@ class Tower:
         folder = hub.download(source.model, revision=source.revision, trust_remote_code=source.trust_remote_code)
         if not folder:
             raise ToolkitError(f"The files of {source.model} are gone, and images need them. Put them back.")
-        checkpoint = PretrainedWeights(folder, self.config, whole)
+        files = PretrainedWeights(folder, self.config, whole)
         parts = {name: whole.get_submodule(name) for name in modules.vision_parts(whole)}
         for name, part in parts.items():
             empty = part.state_dict()
-            if missing := [f"{name}.{key}" for key in empty if f"{name}.{key}" not in checkpoint.shapes]:
+            if missing := [f"{name}.{key}" for key in empty if f"{name}.{key}" not in files.shapes]:
                 raise ToolkitError(
                     f"The files of {source.model} lack {len(missing)} of its vision weights, such as {missing[0]}. "
                     "Choose a complete model, or leave the images out."
                 )
-            weights = {key: checkpoint.tensor(f"{name}.{key}", empty[key].dtype, self._device) for key in empty}
+            weights = {key: files.tensor(f"{name}.{key}", empty[key].dtype, self._device) for key in empty}
             part.load_state_dict(weights, assign=True)
             part.to(self._device).requires_grad_(False).eval()
         self.parts = parts

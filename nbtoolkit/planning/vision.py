@@ -10,13 +10,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
 from torch import nn
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import setting
 from nbtoolkit.common.units import GIB, format_bytes
 from nbtoolkit.data import Data, Examples, Tokenized
+from nbtoolkit.data.chat.image_tokens import Expansion
 from nbtoolkit.methods import method_named
 from nbtoolkit.pretrained import hub, modules
 from nbtoolkit.pretrained.processors import Processors
@@ -90,6 +90,9 @@ class ImageWork:
         has_images = isinstance(examples, Tokenized) and examples.has_images
         if not (has_images or recipe.train_vision):
             return None
+        if recipe.train_vision and recipe.lora_dropout:
+            way_out = setting("lora_dropout=0", verb="Set") + ", or leave the tower frozen."
+            raise ToolkitError("An adapter on the vision tower takes no dropout. " + way_out)
         tower = tower_sizes(recipe)
         if examples is None:
             return cls(tower, is_trained=True)
@@ -100,7 +103,7 @@ class ImageWork:
             raise ToolkitError("The vision tower cannot be trained on rows without images. " + way_out)
 
         assert isinstance(examples, Tokenized)
-        expansions = {}
+        expansions: dict[str, Expansion] = {}
         uses: Counter[str] = Counter()
         patches_per_token = 0.0
         for row in examples:
@@ -160,7 +163,7 @@ class ImageWork:
         if self.is_trained:
             patches *= _PASSES_WITH_GRADIENT
         else:
-            patches -= self._kept_share(size) * np.clip(patches - self.distinct_patches, 0, None)
+            patches -= self._kept_share(size) * max(0, patches - self.distinct_patches)
         tower = self.tower
         return 2 * patches * tower.layer_parameters, 4 * patches * self.attended_patches * tower.layers * tower.hidden
 
@@ -180,7 +183,7 @@ def _measure_tower(source: Processors, config_id: int) -> TowerSizes:
     parts = {name: whole.get_submodule(name) for name in modules.vision_parts(whole)}
     inside = [named for name, part in parts.items() for named in part.named_modules(prefix=name)]
     linears = {name: module for name, module in inside if type(module) is nn.Linear}
-    layers = max((module for _, module in inside if isinstance(module, nn.ModuleList)), key=_parameters)
+    layers = modules.tower_layers(parts.values())
     vision = source.config.vision_config
     later_layers = len(getattr(vision, "deepstack_visual_indexes", None) or ())
     return TowerSizes(

@@ -9,7 +9,7 @@ import contextlib
 import copy
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -104,6 +104,11 @@ def towers(model: PreTrainedModel) -> list[str]:
 def vision_parts(model: PreTrainedModel) -> list[str]:
     """The names of the `towers` that are for images: the vision tower and its projector."""
     return [name for name in towers(model) if "audio" not in name]
+
+
+def tower_layers(parts: Iterable[nn.Module]) -> nn.ModuleList:
+    """The repeated blocks of a vision tower: the longest list of modules in its `vision_parts`."""
+    return max((layers for part in parts for layers in _outermost_lists(part)), key=len)
 
 
 def trained_weights(module: nn.Module) -> dict[str, Tensor]:

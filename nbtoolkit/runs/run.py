@@ -119,7 +119,7 @@ class Run:
             return Recipe(self.record.model).replace(**settings)
         names = list(_ADAPTER_FIELDS)
         if self.parent:
-            names.append("lora_targets")
+            names += ["lora_targets", "train_vision"]
         return asked.replace(**{name: settings[name] for name in names if name in settings})
 
     @property

@@ -179,7 +179,9 @@ def _attention_of_image(block: DeviceArrays, query: Tensor, key: Tensor, value: 
     keys = key.index_select(0, block.on(device, "keys")).repeat_interleave(heads_per_key, 1)
     values = value.index_select(0, block.on(device, "keys")).repeat_interleave(heads_per_key, 1)
     output = functional.scaled_dot_product_attention(
-        *(tensor.transpose(0, 1)[None] for tensor in (queries, keys, values)),
+        queries.transpose(0, 1)[None],
+        keys.transpose(0, 1)[None],
+        values.transpose(0, 1)[None],
         attn_mask=block.on(device, "ages") < scoring.window if scoring.window else None,
         dropout_p=scoring.dropout,
         scale=scoring.scale,

@@ -143,6 +143,7 @@ def test_what_is_shown_after_a_reload_is_saved_and_a_finished_run_shows_it_again
     notebook.reload()
     hold.unlink()
     until_saved(notebook, "rewarded", "Finished · step 6 of 6")
+    notebook.reload()  # JupyterLab gives up on its widgets if the kernel stays busy for long after a reload.
     notebook.enter("chat", "Message", "After the reload")
     until_saved(notebook, "chat", "You: After the reload")
 

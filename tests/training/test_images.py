@@ -69,8 +69,9 @@ def test_a_quantized_run_with_a_trained_tower_resumes_loads_and_goes_on(seeing_m
 
     for place in (run, run.adapter_path):
         assert weights_of(nbt.load_run(place, progress=None)).equal(weights_of(model))
-    later = planned(seeing_model("qwen3_5"), colour_pictures(2, size=(96, 96)), start_from=run)
-    assert later.train_vision and later.image_size == model.plan.image_size
+    later, stage = trained(seeing_model("qwen3_5"), device=device, start_from=run, max_steps=1, verify=False)
+    reopened = nbt.load_run(stage, progress=None)
+    assert weights_of(reopened).equal(weights_of(later)) and reopened.trained.kinds.image_size == model.plan.image_size
 
 
 def test_text_alone_loads_no_tower_and_an_image_then_does(seeing_model):
@@ -157,6 +158,7 @@ def test_what_cannot_work_is_refused_with_the_reason(seeing_model, tiny_model):
         (seeing_model(), data, {"method": "dpo"}, "DPO cannot train on images"),
         (seeing_model(), data, {"method": "grpo", "rewards": "exact_match"}, "GRPO cannot train on images"),
         (seeing_model(), colours(2), {"train_vision": True}, "rows without images"),
+        (seeing_model(), data, {"train_vision": True, "lora_dropout": 0.1}, "takes no dropout"),
         (seeing_model("gemma3"), data, {"image_size": 16}, "scales every picture to 32"),
         (seeing_model(), data, {"chat_template": tiny.CHATML}, "does not write <image> for each image"),
         (tiny_model("gemma3"), data, {}, "Cannot load the image processor"),
@@ -165,3 +167,33 @@ def test_what_cannot_work_is_refused_with_the_reason(seeing_model, tiny_model):
             planned(folder, rows, **fields)
     with pytest.raises(nbt.ToolkitError, match="takes no images"):
         nbt.generate(loaded(tiny_model()), data[0], progress=None)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ways_of_saving_memory_change_no_loss(seeing_model, device):
+    data = colour_pictures(4)
+    fields = {"data": data, "eval_data": data[:2], "device": device, "max_steps": 2, "batch_size": 2, "verify": False}
+    fields |= {"train_vision": True, "new_tokens": ["<red>"]}
+    _, plain = trained(seeing_model("qwen3_vl"), **fields)
+    _, frugal = trained(seeing_model("qwen3_vl"), offload=True, micro_batch_tokens=1, output_dir="other", **fields)
+    assert frugal.losses == pytest.approx(plain.losses, rel=1e-4)
+    assert frugal.eval_losses == pytest.approx(plain.eval_losses, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.further
+def test_a_sharded_launch_has_the_losses_of_one_process(seeing_model):
+    data = nbt.load_data([*pictures.colour_rows("pictures", 4), *tiny.colour_rows(1)], progress=None)
+    _, alone = trained(seeing_model("gemma3"), data=data, train_vision=True, max_steps=3, batch_size=3, verify=False)
+    recipe = alone.recipe.replace(sharding=True, output_dir="launched")
+    assert nbt.launch(recipe, data, processes=2, progress=None).losses == pytest.approx(alone.losses, rel=1e-4)
+
+
+def test_a_stored_run_on_images_goes_on():
+    """Never to be regenerated: it was stopped after step 2 of 4, and its release went on to these losses."""
+    shutil.copytree(Path(__file__).with_name("images_format_3"), ".", dirs_exist_ok=True)
+    (stored,) = nbt.list_runs("interrupted")
+    events = Events()
+    run = nbt.train(nbt.load(stored.recipe, progress=None), "pictures/rows.csv", progress=events)
+    assert run.directory == stored.directory and events.steps == [3, 4]
+    assert run.losses[2:] == pytest.approx([6.14096, 5.75027], rel=1e-3)
