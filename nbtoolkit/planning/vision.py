@@ -39,13 +39,13 @@ def processors_for(recipe: Recipe) -> Processors:
 def choose_image_size(recipe: Recipe, data: Data, inherited: int | None) -> tuple[int, str]:
     """The `image_size` for rows with images, and the reason. `inherited` is that of `start_from`."""
     method_named(recipe.method).check_images(data)
-    sizing = processors_for(recipe).sizing
+    size_rule = processors_for(recipe).size_rule
     if recipe.image_size != "auto":
-        sizing.settings(recipe.image_size)  # It refuses a size that it cannot meet.
+        size_rule.settings(recipe.image_size)  # It refuses a size that it cannot meet.
         return recipe.image_size, "As asked."
     if inherited:
         return inherited, "As in the adapter of " + setting("start_from") + "."
-    return sizing.auto([max(image.size) for image in data.images])
+    return size_rule.auto([max(image.size) for image in data.images])
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A multimodal model's processor: loading it, setting it to an `image_size`, and saving it with that size.
 
 The size is applied through the processor's own settings alone. So with the saved files, stock transformers prepares
-every picture as training did. Each family limits its pictures in another way, and has a `Sizing` for that.
+every picture as training did. Each family limits its pictures in another way, and has a `SizeRule` for that.
 """
 
 from __future__ import annotations
@@ -63,8 +63,8 @@ class Processors:
         )
 
     @property
-    def sizing(self) -> Sizing:
-        return _sizing_of(self.at(None).image_processor)
+    def size_rule(self) -> SizeRule:
+        return _size_rule_of(self.at(None).image_processor)
 
     @property
     def placeholder(self) -> str:
@@ -86,7 +86,7 @@ class Processors:
 
     def save(self, folder: Path, image_size: int) -> None:
         """Write the processor's configs, with this size, into a folder that gets the tokenizer too."""
-        settings = self.sizing.settings(image_size)
+        settings = self.size_rule.settings(image_size)
         source = hub.local_snapshot(self.model, revision=self.revision)
         assert source is not None  # The processor was read from there.
         for name in _CONFIG_FILES:
@@ -105,7 +105,7 @@ class Processors:
 
 
 @dataclass(frozen=True)
-class Sizing:
+class SizeRule:
     """How a processor limits its pictures. This one only ever scales them down, to a longest side, as Pixtral's."""
 
     own: BaseImageProcessor
@@ -129,7 +129,7 @@ class Sizing:
         return side
 
 
-class _ByArea(Sizing):
+class _ByArea(SizeRule):
     """Qwen limits a picture's area, so it keeps as many pixels as a square of the size has."""
 
     def settings(self, image_size: int) -> Settings:
@@ -148,7 +148,7 @@ class _ByArea(Sizing):
         return math.ceil(side / self._token_side) * self._token_side
 
 
-class _ByTokens(Sizing):
+class _ByTokens(SizeRule):
     """Gemma 4 scales every picture to one of five budgets of tokens. It gets the least that holds such a square."""
 
     def settings(self, image_size: int) -> Settings:
@@ -162,7 +162,7 @@ class _ByTokens(Sizing):
         return self._side_of(self.own.max_soft_tokens)
 
 
-class _ByTiles(Sizing):
+class _ByTiles(SizeRule):
     """SmolVLM scales every picture to the size, up as well as down, and cuts it into tiles."""
 
     @property
@@ -191,7 +191,7 @@ class _ByTileCount(_ByTiles):
         return math.isqrt(self.own.max_patches) * self._tile
 
 
-class _Fixed(Sizing):
+class _Fixed(SizeRule):
     """Gemma 3 scales every picture to one square."""
 
     def settings(self, image_size: int) -> Settings:
@@ -209,8 +209,8 @@ class _Fixed(Sizing):
         return int(self.own.size["height"])
 
 
-def _sizing_of(own: BaseImageProcessor) -> Sizing:
-    """The Sizing that suits an image processor, by the setting that only its kind has."""
+def _size_rule_of(own: BaseImageProcessor) -> SizeRule:
+    """The SizeRule that suits an image processor, by the setting that only its kind has."""
     kinds = {
         "max_image_size": _ByTiles,
         "max_patches": _ByTileCount,
@@ -220,7 +220,7 @@ def _sizing_of(own: BaseImageProcessor) -> Sizing:
     for name, kind in kinds.items():
         if hasattr(own, name):
             return kind(own)
-    return Sizing(own) if own.size.get("longest_edge") else _Fixed(own)
+    return SizeRule(own) if own.size.get("longest_edge") else _Fixed(own)
 
 
 def _with_settings(config: Settings, settings: Settings) -> Settings:
@@ -233,7 +233,7 @@ def _with_settings(config: Settings, settings: Settings) -> Settings:
 @functools.lru_cache(maxsize=8)
 def _processor_at(source: Processors, config_id: int, image_size: int) -> ProcessorMixin:
     own = _own_processor(source, config_id)
-    config = _with_settings(own.image_processor.to_dict(), source.sizing.settings(image_size))
+    config = _with_settings(own.image_processor.to_dict(), source.size_rule.settings(image_size))
     processor = object.__new__(type(own))
     vars(processor).update(vars(own), image_processor=type(own.image_processor).from_dict(config))
     return processor

@@ -133,7 +133,7 @@ class ImageTokens:
             raise Refused(f"it does not write {self.processors.placeholder} for each image (" + way_out + ")")
 
     def _size_for(self, image: ImageFile) -> int:
-        return self.image_size or self.processors.sizing.auto([max(image.size)])[0]
+        return self.image_size or self.processors.size_rule.auto([max(image.size)])[0]
 
     def _expansion(self, image: ImageFile) -> Expansion:
         try:
