@@ -217,7 +217,7 @@ def load(plan_or_recipe: Plan | Recipe | str, *, force: bool = False, progress: 
         link = _compare_with_panel("The plan", planned, listener)
         model = loading.load(planned, listener, force=switch("force", force), cell=kernel.current_cell())
     if not model.has_adapter:
-        model.trained = merged_prompting(planned.blueprint.source) or model.trained
+        model.trained = merged_prompting(planned.blueprint.source, model.config)
     if link:
         link.loaded(model)
     return model

@@ -29,12 +29,15 @@ from nbtoolkit.data import RowKinds, load_tokenizer
 from nbtoolkit.pretrained import hub
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 CONFIG = "adapter_config.json"
 FACTS = "nbtoolkit.json"
 """The file beside an exported adapter that holds its `TrainedAdapter`."""
 FACTS_FORMAT = 2
+PROCESSOR_FILES = "*processor_config.json"
+IMAGE_SIZE_FIELD = "nbtoolkit_image_size"
+"""The field of a merged export's config.json that holds the size of training. An upload has no other record of it."""
 
 PEFT_PREFIX = "base_model.model."
 """How the name of each of peft's saved tensors begins."""
@@ -150,7 +153,7 @@ class PeftAdapter:
     def copy_to(self, folder: Path) -> None:
         """Copy the adapter into a new folder, with its tokenizer and the record of its training."""
         folder.mkdir()
-        for pattern in (CONFIG, self.file.name, *_TOKENIZER_FILES):
+        for pattern in (CONFIG, self.file.name, PROCESSOR_FILES, *_TOKENIZER_FILES):
             for file in self.file.parent.glob(pattern):
                 shutil.copyfile(file, folder / file.name)
         if self.trained.base:
@@ -192,18 +195,17 @@ def write_facts(folder: Path, trained: TrainedAdapter) -> None:
     (folder / FACTS).write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
 
 
-def merged_prompting(source: str) -> TrainedAdapter | None:
-    """The labels and the prompt template that a merged export's folder records. Its chat template holds the rest."""
+def merged_prompting(source: str, config: PretrainedConfig) -> TrainedAdapter:
+    """The labels, prompt template and image size that a merged export records. Its chat template holds the rest."""
     try:
         facts = _read_facts(Path(source) / FACTS)
-        trained = TrainedAdapter.from_record(facts) if facts else None
+        trained = TrainedAdapter.from_record(facts) if facts else TrainedAdapter()
     except (OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise ToolkitError(
             f"Cannot read {Path(source) / FACTS}: {error}. Export the model again, or delete it."
         ) from None
-    return trained and TrainedAdapter(
-        prompt_template=trained.prompt_template, kinds=RowKinds(labels=trained.kinds.labels)
-    )
+    kinds = RowKinds(labels=trained.kinds.labels, image_size=getattr(config, IMAGE_SIZE_FIELD, None))
+    return TrainedAdapter(prompt_template=trained.prompt_template, kinds=kinds)
 
 
 # Finding an adapter

@@ -156,7 +156,7 @@ class TrainedAdapter:
             "trained on model-written rows, by": ", ".join(self.teachers) or None,
             "system prompt": self.system,
             "prompt template": self.worded_template,
-            "columns": template.columns if template and self.worded_template else None,
+            "columns": template.columns or None if template and self.worded_template else None,
             "optional columns": template.context if template and template.context else None,
         }
 

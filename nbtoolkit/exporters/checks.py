@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,13 +17,14 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import if_offered, message_of, setting
 from nbtoolkit.common.units import format_bytes
 from nbtoolkit.data import Data, load_tokenizer
-from nbtoolkit.data.chat.template import Tools
+from nbtoolkit.data.chat.template import Tools, as_parts
+from nbtoolkit.data.images import images_in
 from nbtoolkit.data.messages import ChatMessage, is_answer, say
 from nbtoolkit.data.trained_columns import SourceForModel, rows_for_model
 from nbtoolkit.events import Listener, Note, Progress, ignore
-from nbtoolkit.exporters import predictions
+from nbtoolkit.exporters import pictures, predictions
 from nbtoolkit.exporters.gguf import llama_cpp
-from nbtoolkit.exporters.predictions import GreedyAnswer
+from nbtoolkit.exporters.predictions import CheckPrompt, GreedyAnswer
 from nbtoolkit.exporters.source import ExportSource
 from nbtoolkit.hardware.memory import memory_bytes
 from nbtoolkit.model.generation import answer_tokens
@@ -60,20 +60,16 @@ _ENOUGH_AGREEMENT = 0.9
 _AGREEMENT_TASK = "Comparing the answers to check_data"
 _DIFFERING_ROWS_SHOWN = 5
 
+_EMPTY_LINE = (
+    "llama.cpp writes an empty line before a picture of one tile, and training did not. The check allows for that "
+    "token. To see whether it changes your answers, give some rows as " + setting("check_data") + "."
+)
 _ADAPTER_IS_EXACT = 'The format "adapter" is exact'
 _NOTHING_WRITTEN = (
     "Nothing was written"
     + if_offered("check", "; " + setting("check=False") + " keeps it regardless", otherwise=f". {_ADAPTER_IS_EXACT}")
     + "."
 )
-
-
-class _TestPrompt(NamedTuple):
-    """A conversation as a user would send it, without a system prompt, and the tokens that training makes of it."""
-
-    messages: list[ChatMessage]
-    tools: Tools
-    ids: list[int]
 
 
 def check_adapter(source: ExportSource, folder: Path, progress: Listener) -> None:
@@ -93,8 +89,8 @@ def check_merged(source: ExportSource, folder: Path, progress: Listener, *, base
     Raises if the folder is unusable, or far from the trained model for no reason that the user chose.
     """
     progress(Progress("Checking the merged model", 0, None))
-    rows = _test_rows(source)
     try:
+        rows = _test_rows(source)
         trained = predictions.log_probs_of_trained(source, rows, folder.parent)
     except Exception as error:  # Without a reference the export is unchecked, but not known to be bad.
         progress(Note("The merged model was not checked: " + _cause(error), "warning"))
@@ -119,16 +115,18 @@ def check_merged(source: ExportSource, folder: Path, progress: Listener, *, base
     progress(verdict)
 
 
-def _test_rows(source: ExportSource) -> list[list[int]]:
-    """The token ids of the built-in questions with their answers, and of the prompts with tools if there are any."""
+def _test_rows(source: ExportSource) -> list[CheckPrompt]:
+    """The built-in questions with their answers, and the prompts with tools if there are any."""
     chat = source.chat
+    prompts = _test_prompts(source)
     rows = []
-    for question, answer in _EXCHANGES:
-        answer_ids = chat.encode_text(answer)[len(chat.start_ids) :]
-        rows.append([*chat.encode_prompt(source.conversation(question)), *answer_ids])
-    rows += [prompt.ids for prompt in _test_prompts(source) if prompt.tools]
+    # A model that sees is asked about the picture alone. Beside other rows, a wrong tower would hardly show.
+    questions = prompts[-1:] if source.sees else prompts
+    for prompt, (_, answer) in zip(questions, _EXCHANGES, strict=False):
+        rows.append(prompt.followed_by(chat.encode_text(answer)[len(chat.start_ids) :]))
+    rows += [prompt for prompt in prompts if prompt.tools]
     context = hub.context_length(source.config)
-    return [row[:context] for row in rows]
+    return [row if row.inputs else row._replace(ids=row.ids[:context]) for row in rows]
 
 
 def _last_positions(log_probs: list[Tensor]) -> Tensor:
@@ -160,7 +158,7 @@ def _verdict_on_merged(trained: Tensor, merged: Tensor, *, tokenizer_is_right: b
 # A GGUF file
 
 
-def check_gguf(source: ExportSource, file: Path, progress: Listener) -> None:
+def check_gguf(source: ExportSource, file: Path, projector: Path | None, progress: Listener) -> None:
     """Run the file in llama-server, and compare its prompts and its greedy answers with those of the trained model.
 
     It only ever warns, because the fault may lie with the installed llama.cpp.
@@ -168,7 +166,7 @@ def check_gguf(source: ExportSource, file: Path, progress: Listener) -> None:
     if not llama_cpp.find("llama-server"):
         progress(Note(f"The GGUF file was not checked, because llama-server is not on the PATH. {llama_cpp.INSTALL}"))
         return
-    size = file.stat().st_size
+    size = file.stat().st_size + (projector.stat().st_size if projector else 0)
     _, free = memory_bytes()
     if size > 0.8 * free:
         sizes = f"llama.cpp would need over {format_bytes(size)} of RAM, and {format_bytes(free)} is free"
@@ -178,20 +176,45 @@ def check_gguf(source: ExportSource, file: Path, progress: Listener) -> None:
     progress(Progress("Checking the GGUF file in llama.cpp", 0, None))
     try:
         prompts = _test_prompts(source)
-        questions = [source.chat.encode_prompt(source.conversation(question)) for question, _ in _EXCHANGES]
-        questions += [prompt.ids for prompt in prompts if prompt.tools]
+        questions = prompts[: len(_EXCHANGES)] + [prompt for prompt in prompts if prompt.tools]
         context = max(len(prompt.ids) for prompt in prompts) + 2 * _GGUF_ANSWER_TOKENS
-        with llama_cpp.serving(file, context) as server:
-            has_same_tokens = [server.prompt_ids(prompt.messages, prompt.tools) == prompt.ids for prompt in prompts]
-            answers = [server.greedy(question, _GGUF_ANSWER_TOKENS) for question in questions]
+        with llama_cpp.serving(file, context, projector) as server:
+            has_same_tokens = [
+                server.prompt_ids(one.messages, one.tools) == one.ids for one in prompts if not one.inputs
+            ]
+            answers = [server.greedy(question.ids, _GGUF_ANSWER_TOKENS) for question in questions]
+            for prompt in [prompt for prompt in prompts if prompt.inputs]:
+                answer, prompt_length = _answer_about_images(source, server, prompt, _GGUF_ANSWER_TOKENS)
+                if prompt_length == len(prompt.ids) + 1:
+                    prompt = _with_empty_line(source, prompt)
+                    progress(Note(_EMPTY_LINE))
+                has_same_tokens.append(prompt_length == len(prompt.ids))
+                questions.append(prompt)
+                answers.append(answer)
         # One pass over llama.cpp's answers shows whether the trained model would have chosen each of their tokens.
-        rows = [question + answer[:-1] for question, answer in zip(questions, answers, strict=True)]
+        rows = [question.followed_by(answer[:-1]) for question, answer in zip(questions, answers, strict=True)]
         trained = predictions.log_probs_of_trained(source, rows, file.parent)
     except Exception as error:
         progress(Note("The GGUF file could not be checked: " + _cause(error), "warning"))
         return
     gaps = [_largest_gap(log_probs, answer) for log_probs, answer in zip(trained, answers, strict=True)]
     progress(_verdict_on_gguf(has_same_tokens, gaps))
+
+
+def _answer_about_images(
+    source: ExportSource, server: llama_cpp.Server, prompt: CheckPrompt, limit: int
+) -> tuple[list[int], int]:
+    """llama.cpp's greedy answer to the request of the card, and the number of tokens that it makes of the prompt."""
+    messages = pictures.with_image_parts(prompt.messages, pictures.tiling_of(source))
+    return server.greedy_with_images(messages, prompt.tools, limit)
+
+
+def _with_empty_line(source: ExportSource, prompt: CheckPrompt) -> CheckPrompt:
+    """A prompt with one picture, and before that the token that llama.cpp adds."""
+    assert source.chat.image_tokens is not None
+    start = prompt.ids.index(source.tokenizer.convert_tokens_to_ids(source.processor.fake_image_token))
+    ids = [*prompt.ids[:start], *source.tokenizer.encode("\n\n", add_special_tokens=False), *prompt.ids[start:]]
+    return prompt._replace(ids=ids, inputs=source.chat.image_tokens.inputs(ids, images_in(prompt.messages)))
 
 
 def _largest_gap(log_probs: Tensor, answer: list[int]) -> float:
@@ -224,8 +247,8 @@ def _verdict_on_gguf(has_same_tokens: list[bool], gaps: list[float]) -> Note:
 # The user's own rows
 
 
-def prompts_of(source: ExportSource, rows: Data | SourceForModel, progress: Listener) -> dict[int, list[int]]:
-    """The token ids before each row's last answer, prompted as in training, by the row's index.
+def prompts_of(source: ExportSource, rows: Data | SourceForModel, progress: Listener) -> dict[int, CheckPrompt]:
+    """The conversation before each row's last answer, prompted as in training, by the row's index.
 
     They are made before anything is written, so that unusable rows fail early.
     """
@@ -234,9 +257,12 @@ def prompts_of(source: ExportSource, rows: Data | SourceForModel, progress: List
     prompts = {}
     for index, row in enumerate(source.trained.prompted(data)):
         messages = _before_last_answer(row.get("messages", []))
-        ids = source.chat.encode_prompt(messages, tools=row.get("tools")) if messages else []
+        ids, inputs = source.chat.prompt_with_inputs(messages, row.get("tools")) if messages else ([], None)
+        if inputs and not source.sees:
+            problem = " has images, but the model was trained on text alone, and so no export keeps a size for them."
+            raise ToolkitError(setting("check_data") + problem + " Give rows without images.")
         if 0 < len(ids) < context:
-            prompts[index] = ids
+            prompts[index] = CheckPrompt(messages, row.get("tools"), ids, inputs)
     if not prompts:
         raise ToolkitError(
             setting("check_data") + " has no conversation that fits the model's context. Give rows with prompts."
@@ -249,7 +275,7 @@ def _before_last_answer(messages: list[ChatMessage]) -> list[ChatMessage]:
     return messages[: answer_indices[-1]] if answer_indices else messages
 
 
-def report_agreement(source: ExportSource, exported: Path, prompts: dict[int, list[int]], progress: Listener) -> None:
+def report_agreement(source: ExportSource, exported: Path, prompts: dict[int, CheckPrompt], progress: Listener) -> None:
     """Say how many `prompts` get the trained model's greedy answer from `exported`, a merged folder or a GGUF file."""
     progress(Progress(_AGREEMENT_TASK, 0, len(prompts)))
     try:
@@ -281,12 +307,13 @@ def report_agreement(source: ExportSource, exported: Path, prompts: dict[int, li
         progress(Note(result + " A higher precision comes closer.", "warning"))
 
 
-def _trained_answers(source: ExportSource, prompts: list[list[int]]) -> list[GreedyAnswer]:
+def _trained_answers(source: ExportSource, prompts: list[CheckPrompt]) -> list[GreedyAnswer]:
     context = hub.context_length(source.config) or 2**31
-    limits = [min(_AGREEMENT_ANSWER_TOKENS, context - len(prompt)) for prompt in prompts]
+    limits = [min(_AGREEMENT_ANSWER_TOKENS, context - len(prompt.ids)) for prompt in prompts]
     greedy = Sampler(0, 1, None)
     with predictions.trained_model(source) as model, model.computing() as stepper:
-        answers = answer_tokens(model, stepper, prompts, limits, greedy, ignore)
+        ids, inputs = [prompt.ids for prompt in prompts], [prompt.inputs for prompt in prompts]
+        answers = answer_tokens(model, stepper, ids, limits, greedy, ignore, inputs=inputs)
     return [GreedyAnswer(*fields) for fields in zip(prompts, answers, limits, strict=True)]
 
 
@@ -295,11 +322,15 @@ def _gguf_gives_answers(
 ) -> list[bool]:
     """For each answer, whether llama.cpp writes the same tokens and stops after them."""
     agrees = []
-    context = max(len(answer.prompt) for answer in answers) + _AGREEMENT_ANSWER_TOKENS + 1
-    with llama_cpp.serving(file, context) as server:
+    context = max(len(answer.prompt.ids) for answer in answers) + 2 * _AGREEMENT_ANSWER_TOKENS
+    with llama_cpp.serving(file, context, pictures.projector_beside(file) if source.sees else None) as server:
         for answer in answers:
             length = len(answer.tokens)
-            written = server.greedy(answer.prompt, min(answer.limit, length + 1))
+            limit = min(answer.limit, length + 1)
+            if answer.prompt.inputs:
+                written, _ = _answer_about_images(source, server, answer.prompt, limit)
+            else:
+                written = server.greedy(answer.prompt.ids, limit)
             stops_there = set(written[length:]) <= set(source.stop_ids)
             agrees.append(written[:length] == answer.tokens and stops_there)
             progress(Progress(_AGREEMENT_TASK, len(agrees), len(answers)))
@@ -314,8 +345,12 @@ def _check_tokenizer(source: ExportSource, folder: Path, progress: Listener) -> 
     tokenizer = load_tokenizer(folder, trust_remote_code=source.recipe.trust_remote_code)
     prompts = _test_prompts(source)
     differing = 0
-    for messages, tools, ids in prompts:
-        if tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=False) != ids:
+    for messages, tools, ids, inputs in prompts:
+        in_parts = [as_parts(message) if "images" in message else message for message in messages]
+        text = tokenizer.apply_chat_template(in_parts, tools=tools, add_generation_prompt=True, tokenize=False)
+        if inputs and source.chat.image_tokens:
+            (text,) = source.chat.image_tokens.expanded([text], images_in(messages))
+        if tokenizer.encode(text, add_special_tokens=False) != ids:
             differing += 1
     if differing:
         share = f"{differing} of {len(prompts)} conversations"
@@ -323,8 +358,11 @@ def _check_tokenizer(source: ExportSource, folder: Path, progress: Listener) -> 
     return not differing
 
 
-def _test_prompts(source: ExportSource) -> list[_TestPrompt]:
-    """The built-in conversations, with reasoning and tools if the adapter was trained on those."""
+def _test_prompts(source: ExportSource) -> list[CheckPrompt]:
+    """The built-in conversations, with reasoning, tools and a picture if the adapter was trained on those.
+
+    Their messages lack the system prompt, which the export has to supply.
+    """
     prompts = source.prompts
     conversations: list[tuple[list[ChatMessage], Tools]] = [
         ([say("user", question)], None) for question, _ in _EXCHANGES
@@ -333,8 +371,10 @@ def _test_prompts(source: ExportSource) -> list[_TestPrompt]:
     if source.trained.kinds.thinks or prompts.was_trained_on_tools:
         # Its first example is the first of `_EXCHANGES`.
         conversations += prompts.examples(with_tools=prompts.was_trained_on_tools)[1:]
+    if image_size := source.trained.kinds.image_size:
+        conversations.append(([pictures.question_about_a_drawing(image_size)], None))
     return [
-        _TestPrompt(messages, tools, source.chat.encode_prompt(prompts.with_system(messages), tools=tools))
+        CheckPrompt(messages, tools, *source.chat.prompt_with_inputs(prompts.with_system(messages), tools))
         for messages, tools in conversations
     ]
 

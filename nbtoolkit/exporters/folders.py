@@ -48,6 +48,7 @@ def write_adapter(source: ExportSource, folder: Path, progress: Listener) -> Non
     if source.trained.base:
         _write_training_facts(source, folder)
     _save_tokenizer(source, folder)
+    _save_processor(source, folder)
     loader = how_to_load(source.layer_paths, names_its_base=not is_local)
     card = card_text(source, "LoRA adapter", library="peft", loader=loader, serving=serving.for_adapter(source))
     (folder / "README.md").write_text(card, encoding="utf-8")
@@ -114,6 +115,7 @@ def write_merged(source: ExportSource, folder: Path, progress: Listener, *, prec
     if source.trained.base and not source.is_for_upload:  # `load` reads the labels and the prompt template there.
         peft_adapter.write_facts(folder, source.trained)
     _save_tokenizer(source, folder)
+    _save_processor(source, folder)
     card = card_text(
         source,
         "Fine-tuned model",
@@ -144,7 +146,7 @@ def _copy_base_files(source: ExportSource, folder: Path) -> None:
         for file in source.folder.glob(pattern):
             if file.is_file():
                 shutil.copyfile(file, folder / file.name)
-    for file in source.folder.glob("*processor_config.json"):
+    for file in source.folder.glob(peft_adapter.PROCESSOR_FILES):
         _write_json(folder / file.name, json.loads(file.read_bytes()))
 
 
@@ -152,6 +154,8 @@ def _write_config(source: ExportSource, folder: Path, dtype: torch.dtype) -> Non
     """Write the base model's config.json, with the export's dtype and the size of its vocabulary."""
     dtype_name = str(dtype).removeprefix("torch.")
     config = json.loads((source.folder / "config.json").read_bytes()) | {"dtype": dtype_name}
+    if source.sees:
+        config[peft_adapter.IMAGE_SIZE_FIELD] = source.trained.kinds.image_size
     if source.recipe.new_tokens:
         vocab_size = source.merged_config.get_text_config().vocab_size
         config.get("text_config", config)["vocab_size"] = vocab_size
@@ -198,6 +202,19 @@ def _save_tokenizer(source: ExportSource, folder: Path) -> None:
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)  # The one below also serves for tools.
     template = template_as_trained(ExportPrompts(source.chat, source.trained.system))
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+
+def _save_processor(source: ExportSource, folder: Path) -> None:
+    """Save the processor's configs with the size of training. A saved adapter has them, and so needs no base model."""
+    image_size = source.trained.kinds.image_size
+    if not image_size:
+        return
+    saved = source.run.adapter_path if source.run else source.peft_adapter and source.peft_adapter.file.parent
+    files = list(saved.glob(peft_adapter.PROCESSOR_FILES)) if saved else []
+    if not files:
+        source.processors.save(folder, image_size)
+    for file in files or list(folder.glob(peft_adapter.PROCESSOR_FILES)):
+        _write_json(folder / file.name, json.loads(file.read_bytes()))
 
 
 def card_text(

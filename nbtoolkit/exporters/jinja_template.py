@@ -30,6 +30,8 @@ _EXAMPLE_TOOL = {
 }
 # The text of an answer that is written only to see what comes before it.
 _PLACEHOLDER_ANSWER = "NbtAnswer7f3a"
+# Stands for an image in the text of a message while messages are joined.
+_PLACEHOLDER_IMAGE = "'NbtImage7f3a'"
 
 # The pieces of Jinja. `_fill` replaces the words in capitals.
 
@@ -48,7 +50,7 @@ BEFORE
     {%- if m['content'] is string %}
         {%- set nbt.text = m['content'] %}
     {%- elif m['content'] %}
-        {%- for part in m['content'] %}{%- set nbt.text = nbt.text + (part['text'] or '') %}{%- endfor %}
+        {%- for part in m['content'] %}{%- set nbt.text = nbt.text + (part['text'] or IMAGE) %}{%- endfor %}
     {%- endif %}
 STEP
 {%- endfor %}
@@ -108,6 +110,25 @@ _ADD_END = """\
 _AS_PARTS = """\
     {%- set parts = {'role': m['role'], 'content': [{'type': 'text', 'text': nbt.text}]} %}
     {%- set nbt.turns = nbt.turns + [parts if m['content'] is string and not m['tool_calls'] else m] %}"""
+# A step that gives a message with MARK in its text an image part in each of those places.
+_IMAGES_AS_PARTS = """\
+    {%- set nbt_parts = namespace(all=[]) %}
+    {%- for text in nbt.text.split(MARK) %}
+        {%- set nbt_parts.all = nbt_parts.all + ([] if loop.first else [{'type': 'image'}]) %}
+        {%- set nbt_parts.all = nbt_parts.all + ([{'type': 'text', 'text': text}] if text else []) %}
+    {%- endfor %}
+    {%- set nbt.turns = nbt.turns + [{'role': m['role'], 'content': nbt_parts.all} if MARK in nbt.text else m] %}"""
+# llama-server puts a marker of its own choice into a message's text for each image, and wants it back in the prompt.
+_FIND_MARKER = """\
+    {%- if '<__media' in nbt.text %}
+        {%- set nbt_media.marker = '<__media' + nbt.text.split('<__media')[1].split('>')[0] + '>' %}
+    {%- endif %}
+"""
+_WITH_MARKERS = """\
+{%- set nbt_media = namespace(marker='<__media__>') %}
+PASS{%- set nbt_prompt %}
+SOURCE{% endset %}
+{{- nbt_prompt.replace(TOKEN, nbt_media.marker) }}"""
 # These two set the template's switches for reasoning. `nbt_own` leaves the prompt's end to the model's template.
 _SWITCH_ON = """\
 {#- Answers were trained with reasoning. enable_thinking=false switches it off. #}
@@ -215,6 +236,12 @@ def template_as_trained(prompts: ExportPrompts) -> str:
     return template.source
 
 
+def with_media_markers(template: str, image_token: str) -> str:
+    """A chat template for llama.cpp, which then writes an image as `template` does for an image part."""
+    as_parts = _each_message(_FIND_MARKER + _fill(_IMAGES_AS_PARTS, MARK="nbt_media.marker"))
+    return _fill(_WITH_MARKERS, PASS=as_parts, SOURCE=template.removesuffix("\n"), TOKEN=_string_literal(image_token))
+
+
 def _model_template(prompts: ExportPrompts) -> str:
     """The model's own template. If it has another for tools, the two become one."""
     template = prompts.chat.template
@@ -270,11 +297,15 @@ def _roles_pass(prompts: ExportPrompts) -> str:
     if tools_as_text:
         before = _fill(_LIST_TOOLS, LEAD=_string_literal(TOOLS_LEAD)) + before
         step = _CALLS_AS_TEXT + step
-    return _each_message(step, before=before)
+    if prompts.chat.kinds.image_size is None:
+        return _each_message(step, before=before)
+    joined = _each_message(step, before=before, image=f"({_PLACEHOLDER_IMAGE} if 'image' in part['type'] else '')")
+    return joined + _each_message(_fill(_IMAGES_AS_PARTS, MARK=_PLACEHOLDER_IMAGE))
 
 
-def _each_message(step: str, *, before: str = "") -> str:
-    return _fill(_EACH_MESSAGE, BEFORE=before, STEP=step)
+def _each_message(step: str, *, before: str = "", image: str = "''") -> str:
+    """A pass over the messages. `image` is the Jinja for what a part without text adds to a message's text."""
+    return _fill(_EACH_MESSAGE, BEFORE=before, STEP=step, IMAGE=image)
 
 
 def _reasoning_switch(prompts: ExportPrompts) -> str:

@@ -116,7 +116,9 @@ class Merger:
                     lora_a, lora_b, self.skeleton.get_submodule(path), len(weight)
                 )
         for name, (left, right) in candidates.items():
-            if self.checkpoint.shapes.get(name) == (*left.shape[:-1], right.shape[-1]):
+            # The files also hold a vision tower that the class for text alone lacks.
+            stored = self.layout[name].shape if self.checkpoint.names.get(name) == name else None
+            if self.checkpoint.shapes.get(name, stored) == (*left.shape[:-1], right.shape[-1]):
                 return name, (left, right)
         raise ToolkitError(
             f"The files of {self._source.recipe.model} hold no tensor that matches the adapter's {layer}, so it "

@@ -9,10 +9,11 @@ import contextlib
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import Tensor, nn
@@ -23,6 +24,9 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import PARTIAL_PREFIX
 from nbtoolkit.common.libraries import without_hub_kernels
 from nbtoolkit.common.names import FOUR_BIT
+from nbtoolkit.data import RowInputs
+from nbtoolkit.data.chat.template import Tools
+from nbtoolkit.data.messages import ChatMessage
 from nbtoolkit.events import ignore
 from nbtoolkit.exporters.merging import is_conv1d, quantization_round_trip, quantized_layers
 from nbtoolkit.exporters.source import ExportSource
@@ -31,58 +35,74 @@ from nbtoolkit.model.loading import bars_as_events, text_only_class
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.checkpoint import WeightFiles
 from nbtoolkit.pretrained.families import family_in
-from nbtoolkit.pretrained.modules import autocast, expert_weights, language_model, skeleton_of, swapped
+from nbtoolkit.pretrained.modules import autocast, expert_weights, language_model, skeleton_of, swapped, vision_parts
+from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.runs import reopening
 from nbtoolkit.runs.run import Run
 from nbtoolkit.step.head import Head
+from nbtoolkit.step.images import taking_images
+from nbtoolkit.step.stepper import Stepper
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, ProcessorMixin
 
 _BATCH_SIZE = 4
 _CPU = torch.device("cpu")
 
 
-class GreedyAnswer(NamedTuple):
-    """The token ids of a prompt and of its answer, which has no end token and at most `limit` tokens."""
+class CheckPrompt(NamedTuple):
+    """A conversation as a user would send it, and the tokens and images that training makes of it."""
 
-    prompt: list[int]
+    messages: list[ChatMessage]
+    tools: Tools
+    ids: list[int]
+    inputs: RowInputs | None
+
+    def followed_by(self, tokens: list[int]) -> CheckPrompt:
+        return self._replace(ids=self.ids + tokens)
+
+
+class GreedyAnswer(NamedTuple):
+    """A prompt and the token ids of its answer, which has no end token and at most `limit` tokens."""
+
+    prompt: CheckPrompt
     tokens: list[int]
     limit: int
 
 
-def log_probs_of_folder(source: ExportSource, folder: Path, rows: list[list[int]], scratch: Path) -> list[Tensor]:
+def log_probs_of_folder(source: ExportSource, folder: Path, rows: list[CheckPrompt], scratch: Path) -> list[Tensor]:
     """The log-probabilities of the model in `folder` after each token: (tokens, vocabulary) for each row."""
-    with _model_on_disk(source, folder, scratch) as module:
-        return _log_probs(module, rows, _CPU)
+    with _model_on_disk(source, folder, scratch, rows) as module:
+        return _stock_log_probs(module, rows, lambda: _processor_in(source, folder))
 
 
-def log_probs_of_trained(source: ExportSource, rows: list[list[int]], scratch: Path) -> list[Tensor]:
+def log_probs_of_trained(source: ExportSource, rows: list[CheckPrompt], scratch: Path) -> list[Tensor]:
     """The log-probabilities of the trained model after each token: (tokens, vocabulary) for each row.
 
     The adapter comes from the Model or the run, and not from `source`, so that a mistake there shows in the check.
     """
     if source.model or not _can_run_from_disk(source):
         with trained_model(source) as model, model.computing() as stepper, autocast(stepper.device, stepper.dtype):
-            return [_log_probs(stepper.module, [row], stepper.device)[0] for row in rows]
+            return [_log_probs_in_step(stepper, row) for row in rows]
     hooks = _training_hooks(source)
-    with _model_on_disk(source, source.folder, scratch) as module:
+    with _model_on_disk(source, source.folder, scratch, rows) as module:
         for name, layer in module.named_modules():
             if name in hooks:
                 add_hook_to_module(layer, hooks[name], append=True)
-        return _log_probs(module, rows, _CPU)
+        return _stock_log_probs(module, rows, lambda: source.processor)
 
 
 def folder_gives_answers(source: ExportSource, folder: Path, answers: list[GreedyAnswer]) -> list[bool]:
     """For each answer, whether the model in `folder` would greedily write the same tokens and stop after them."""
     agrees = []
-    with _model_on_disk(source, folder, folder.parent) as module:
+    with _model_on_disk(source, folder, folder.parent, [answer.prompt for answer in answers]) as module:
         for start in range(0, len(answers), _BATCH_SIZE):
             batch = answers[start : start + _BATCH_SIZE]
-            rows = [answer.prompt + answer.tokens for answer in batch]
-            for answer, log_probs in zip(batch, _log_probs(module, rows, _CPU), strict=True):
-                *chosen, next_token = log_probs[len(answer.prompt) - 1 :].argmax(-1).tolist()
+            rows = [answer.prompt.followed_by(answer.tokens) for answer in batch]
+            predicted = _stock_log_probs(module, rows, lambda: _processor_in(source, folder))
+            for answer, log_probs in zip(batch, predicted, strict=True):
+                *chosen, next_token = log_probs[-len(answer.tokens) - 1 :].argmax(-1).tolist()
                 stops_there = len(answer.tokens) == answer.limit or next_token in source.stop_ids
                 agrees.append(chosen == answer.tokens and stops_there)
     return agrees
@@ -110,6 +130,61 @@ def trained_model(source: ExportSource) -> Iterator[Model]:
 def _reopened_run(source: ExportSource) -> Run:
     assert source.run is not None
     return Run.open(source.run.directory)
+
+
+@torch.no_grad()
+def _log_probs_in_step(stepper: Stepper, row: CheckPrompt) -> Tensor:
+    """One row's log-probabilities from a loaded Model, whose own tower gives the images' features."""
+    if row.inputs is None:
+        return _log_probs(stepper.module, [row.ids], stepper.device)[0]
+    positions = np.arange(len(row.ids))
+    images = stepper.images([(row.inputs, positions)], positions[None])
+    input_ids = images.text_ids(torch.tensor([row.ids], device=stepper.device))
+    with swapped(stepper.backbone, "forward", taking_images(stepper.backbone)):
+        return _log_probs_behind_images(stepper.module, row.inputs, input_ids, {"images": images})
+
+
+def _stock_log_probs(
+    module: PreTrainedModel, rows: list[CheckPrompt], processor: Callable[[], ProcessorMixin]
+) -> list[Tensor]:
+    """The rows' log-probabilities from stock transformers. Those of a row with images begin after the last image."""
+    text_rows = [row.ids for row in rows if row.inputs is None]
+    of_text = iter(_log_probs(module, text_rows, _CPU) if text_rows else ())
+    results = []
+    for row in rows:
+        if row.inputs is None:
+            results.append(next(of_text))
+        else:
+            arguments = _image_arguments(processor(), row.inputs, len(row.ids))
+            results.append(_log_probs_behind_images(module, row.inputs, torch.tensor([row.ids]), arguments))
+    return results
+
+
+def _processor_in(source: ExportSource, folder: Path) -> ProcessorMixin:
+    """An export's own processor. If it has lost the size of training, its pictures do not fit the rows' tokens."""
+    return Processors(str(folder.absolute()), None, source.recipe.trust_remote_code).at(None)
+
+
+def _image_arguments(processor: ProcessorMixin, inputs: RowInputs, length: int) -> dict[str, object]:
+    """What a processor gives for a row's images, besides the token ids."""
+    pictures = [image.file.open() for image in inputs.images]
+    given = processor(text=[processor.image_token * len(pictures)], images=[pictures], return_tensors="pt")
+    is_image = torch.zeros(1, length, dtype=torch.long)
+    for image in inputs.images:
+        is_image[0, image.places] = 1
+    names = given.keys() - {"input_ids", "attention_mask"}
+    return {name: is_image if name.endswith("token_type_ids") else given[name] for name in names}
+
+
+@torch.no_grad()
+def _log_probs_behind_images(
+    module: PreTrainedModel, inputs: RowInputs, input_ids: Tensor, arguments: dict[str, object]
+) -> Tensor:
+    """From the last image's last token on. Logits for all of the images' tokens could take gigabytes."""
+    kept = input_ids.shape[1] - int(inputs.images[-1].places[-1])
+    mask = torch.ones_like(input_ids)
+    output = module(input_ids=input_ids, attention_mask=mask, use_cache=False, logits_to_keep=kept, **arguments)
+    return output.logits[0, -kept:].float().log_softmax(-1).cpu()
 
 
 @torch.no_grad()
@@ -196,11 +271,16 @@ class _AsTrainedHook(ModelHook):
 
 
 @contextlib.contextmanager
-def _model_on_disk(source: ExportSource, folder: Path, scratch: Path) -> Iterator[PreTrainedModel]:
+def _model_on_disk(
+    source: ExportSource, folder: Path, scratch: Path, rows: list[CheckPrompt]
+) -> Iterator[PreTrainedModel]:
     """Load `folder` in stock transformers to compute in fp32, with each weight left on disk until its layer runs."""
     trusted = source.recipe.trust_remote_code
     skeleton = skeleton_of(hub.load_config(str(folder), trust_remote_code=trusted), trusted, whole=True)
     model_class, config = text_only_class(skeleton, "eager", hidden=[])
+    device_map = {"": "disk", "no layer": "cpu"}  # accelerate up to 1.14 refuses a map of only "disk".
+    if any(row.inputs for row in rows):
+        model_class, device_map = type(skeleton), _device_map_for_images(skeleton)
     # Asked for another dtype than the files', transformers reads and converts every weight while it loads.
     stored_dtype = max(WeightFiles(folder).layout.values(), key=Tensor.numel).dtype
     # Weights that transformers rearranges while loading, such as experts, are written out again, to this folder.
@@ -211,7 +291,7 @@ def _model_on_disk(source: ExportSource, folder: Path, scratch: Path) -> Iterato
                 config=config,
                 dtype=stored_dtype,
                 use_kernels=False,
-                device_map={"": "disk", "no layer": "cpu"},  # accelerate up to 1.14 refuses a map of only "disk".
+                device_map=device_map,
                 offload_folder=offload_folder,
                 output_loading_info=True,
             )
@@ -221,6 +301,20 @@ def _model_on_disk(source: ExportSource, folder: Path, scratch: Path) -> Iterato
         if hub.is_multimodal(config):
             _report_cpu_as_device(module)
         yield module.float()  # From here on, each weight is cast as it comes from the disk.
+
+
+def _device_map_for_images(skeleton: PreTrainedModel) -> dict[str, str]:
+    """All on disk but the vision tower and Gemma 4's embeddings, whose weights are read outside their own forward."""
+    in_memory = vision_parts(skeleton)
+    if getattr(skeleton.config.get_text_config(), "hidden_size_per_layer_input", None):
+        tied = (skeleton.get_input_embeddings(), skeleton.get_output_embeddings())
+        in_memory += [name for name, part in skeleton.named_modules() if part in tied]
+    parents = {name.rsplit(".", depth)[0] for name in in_memory for depth in range(1, name.count(".") + 1)} | {""}
+    return {
+        name: "cpu" if name in in_memory else "disk"
+        for name, _ in skeleton.named_modules()
+        if name not in parents and name.rpartition(".")[0] in parents
+    }
 
 
 @contextlib.contextmanager

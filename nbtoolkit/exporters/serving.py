@@ -5,6 +5,7 @@ Labels, templates and paths are the user's text. They enter a shell through `shl
 
 from __future__ import annotations
 
+import inspect
 import pprint
 import re
 import shlex
@@ -14,7 +15,9 @@ from pathlib import Path
 
 from nbtoolkit.adapters import peft_adapter
 from nbtoolkit.common.files import JsonObject
+from nbtoolkit.data.images import WRITTEN_MARK
 from nbtoolkit.data.prompt_template import PromptTemplate
+from nbtoolkit.exporters import pictures
 from nbtoolkit.exporters.answer_schema import trained_schema
 from nbtoolkit.exporters.source import ExportSource
 
@@ -45,6 +48,10 @@ _GGUF_ELSEWHERE = (
     "`llama-server --model tuned.gguf --jinja`, or run `ollama create tuned -f Modelfile`. "
     "That export's own card has a request for each.",
 )
+_GGUF_WITH_IMAGES_ELSEWHERE = (
+    "## Serve it with llama-server",
+    "Make a GGUF file and its projector with `nbtoolkit export RUN tuned.gguf`. That export's own card has a request.",
+)
 # An adapter is exported without reading its base, so its card cannot tell.
 _GGUF_LIMIT = "Not every model has a GGUF export. `nbtoolkit plan BASE` says so if this one's base has none."
 _VLLM_ELSEWHERE = (
@@ -52,6 +59,11 @@ _VLLM_ELSEWHERE = (
     "That export's own card has a request."
 )
 _VLLM_HEADING = "## Serve it with vLLM"
+_OLLAMA_WITH_IMAGES = (
+    "## Run it in Ollama",
+    "The Modelfile names the projector too, so after `ollama create` the model sees. But Ollama moves each picture "
+    "to the start of its message, and adds a space there that training did not. Some answers may differ.",
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +78,8 @@ class _Server:
     for_a_label: Sequence[str]
     stop_ids: Sequence[int] = ()
     """The tokens that end an answer, if each request has to name them."""
+    tiling: Sequence[int] = ()
+    """The size and the tile to which a request stretches its pictures, if the server would not."""
 
 
 def card_of(export: Path) -> Path:
@@ -89,6 +103,10 @@ def for_gguf(source: ExportSource, gguf: Path, modelfile: Path, context: int) ->
     name = served_name(gguf)
     llama_server = ["llama-server", "--model", f"./{gguf.name}", "--alias", name, "--jinja", "--ctx-size", str(context)]
     ollama = [["ollama", "create", name, "-f", f"./{modelfile.name}"], ["ollama", "run", name]]
+    if source.sees:
+        llama_server += ["--mmproj", f"./{pictures.projector_beside(gguf).name}"]
+        server = _Server("llama-server", [llama_server], 8080, name, _BY_GRAMMAR, tiling=pictures.tiling_of(source))
+        return [*_sections(source, [server]), *_OLLAMA_WITH_IMAGES, _VLLM_HEADING, _VLLM_ELSEWHERE]
     servers = [
         _Server("llama-server", [llama_server], 8080, name, _BY_GRAMMAR),
         _Server("Ollama", ollama, 11434, name, _BY_ENUM),
@@ -99,7 +117,9 @@ def for_gguf(source: ExportSource, gguf: Path, modelfile: Path, context: int) ->
 def for_merged(source: ExportSource) -> list[str]:
     """The paragraphs for a merged model."""
     paragraphs = _vllm_section(source, ["./", "--served-model-name", _NAME], source.stop_ids)
-    return paragraphs if source.why_no_gguf else [*paragraphs, *_GGUF_ELSEWHERE]
+    if source.why_no_gguf:
+        return paragraphs
+    return [*paragraphs, *(_GGUF_WITH_IMAGES_ELSEWHERE if source.sees else _GGUF_ELSEWHERE)]
 
 
 def for_adapter(source: ExportSource) -> list[str]:
@@ -107,6 +127,8 @@ def for_adapter(source: ExportSource) -> list[str]:
     recipe = source.recipe
     config = source.adapter_config
     rank = next((rank for rank in _VLLM_RANKS if rank >= config.r), None)
+    if source.sees:
+        return [_VLLM_HEADING, f"vLLM would size the pictures as the base model does. {_VLLM_ELSEWHERE}"]
     if rank is None or config.use_dora or recipe.new_tokens:
         limits = f"vLLM takes no adapter with DoRA, new tokens or a rank over {_VLLM_RANKS[-1]}."
         return [_VLLM_HEADING, f"{limits} {_VLLM_ELSEWHERE}", *_GGUF_ELSEWHERE, _GGUF_LIMIT]
@@ -169,7 +191,8 @@ def _sections(source: ExportSource, servers: Sequence[_Server]) -> list[str]:
 
 def _request(source: ExportSource, server: _Server, labels: Sequence[str], schema: JsonObject | None) -> str:
     """A Python program that defines `ask`, which prompts the served model as in training."""
-    parameters, prompting, example = _prompting(source.trained.prompt_template)
+    template = source.trained.prompt_template
+    parameters, prompting, example = _prompting_with_images(template, server) if source.sees else _prompting(template)
     options = [f"model={_literal(server.model)}", 'messages=[{"role": "user", "content": message}]', "temperature=0"]
     constants = []
     if labels:
@@ -186,11 +209,14 @@ def _request(source: ExportSource, server: _Server, labels: Sequence[str], schem
     fields = f'{{"stop_token_ids": {server.stop_ids}, **fields}}' if server.stop_ids else "fields"
     lines = [
         *(["import json", ""] if labels and server.for_a_label is _BY_ENUM else []),
+        *(["import base64", "import io", "import math", ""] if source.sees else []),
         "from openai import OpenAI",
+        *(["from PIL import Image, ImageOps"] if source.sees else []),
         "",
         f'client = OpenAI(base_url="http://127.0.0.1:{server.port}/v1", api_key="none")',
         *constants,
         "\n",
+        *([inspect.getsource(pictures.image_part) + "\n"] if source.sees else []),
         "def request(message, **fields):",
         "    reply = client.chat.completions.create(",
         *(f"        {option}," for option in [*options, f"extra_body={fields}"]),
@@ -220,6 +246,25 @@ def _prompting(template: PromptTemplate | None) -> tuple[str, list[str], str]:
     if takes_text:
         return "text", lines, '"Your text"'
     return "row", lines, _literal(dict.fromkeys(template.columns, "Your text"))
+
+
+def _prompting_with_images(template: PromptTemplate | None, server: _Server) -> tuple[str, list[str], str]:
+    """The same for a model that sees. The pictures stand at the template's marks, or else before the text."""
+    parameter, lines, example = _prompting(template)
+    if template and not template.columns:
+        parameter, lines, example = "", [f"message = {_literal(template.fill_with_text(''))}"], ""
+    tiling = "".join(f", {number}" for number in server.tiling)
+    lines.append(f"parts = [image_part(image{tiling}) for image in images]")
+    if template and template.images and WRITTEN_MARK in str(template):
+        lines += [
+            rf'texts = message.replace("{WRITTEN_MARK}\n", "{WRITTEN_MARK}").split("{WRITTEN_MARK}")',
+            "for index, text in enumerate(texts):",
+            '    parts.insert(2 * index, {"type": "text", "text": text})',
+        ]
+    else:
+        lines.append('parts.append({"type": "text", "text": message})')
+    lines.append('message = [part for part in parts if part.get("text") != ""]')
+    return f"{parameter}, *images".removeprefix(", "), lines, f'{example}, "picture.jpg"'.removeprefix(", ")
 
 
 def _literal(value: object) -> str:

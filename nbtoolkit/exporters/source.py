@@ -46,13 +46,14 @@ from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import family_in
 from nbtoolkit.pretrained.gguf_support import why_no_gguf
 from nbtoolkit.pretrained.modules import TORCH_DTYPES
+from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.runs import reopening, saved_adapter
 from nbtoolkit.runs.run import Run
 
 if TYPE_CHECKING:
     from peft import LoraConfig
-    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
+    from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 EXPORT_AS_ADAPTER = setting('format="adapter"', verb="export with")
 """The way out of any trouble with the base model's files, which an adapter does not need."""
@@ -110,7 +111,8 @@ class ExportSource:
     @property
     def why_no_gguf(self) -> str | None:
         """What keeps nbtoolkit from writing the model as GGUF, if anything does."""
-        return why_no_gguf(self.config, self.tokenizer, trust_remote_code=self.recipe.trust_remote_code)
+        trusted = self.recipe.trust_remote_code
+        return why_no_gguf(self.config, self.tokenizer, trust_remote_code=trusted, with_images=self.sees)
 
     @property
     def merged_dtype(self) -> str:
@@ -163,9 +165,23 @@ class ExportSource:
 
     # Prompting
 
+    @property
+    def sees(self) -> bool:
+        """Whether the adapter was trained on images."""
+        return self.trained.kinds.image_size is not None
+
+    @property
+    def processors(self) -> Processors:
+        return Processors(self.recipe.model, self.recipe.revision, self.recipe.trust_remote_code)
+
+    @property
+    def processor(self) -> ProcessorMixin:
+        """The base model's processor, set to the size of training."""
+        return self.processors.at(self.trained.kinds.image_size)
+
     @functools.cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer, self.trained.kinds)
+        return ChatFormat(self.tokenizer, self.trained.kinds, self.processors)
 
     @functools.cached_property
     def prompts(self) -> ExportPrompts:

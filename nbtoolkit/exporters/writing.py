@@ -234,11 +234,13 @@ def _say_how_to_prompt(source: ExportSource, format: str, progress: Listener) ->
     template = source.trained.worded_template
     if not template:
         return
+    has_columns = source.trained.prompt_template and source.trained.prompt_template.columns
+    own_text = ", with your own text in place of each {column}" if has_columns else ""
     programs = "Ollama and llama.cpp" if format == "gguf" else "transformers and vLLM"
     progress(
         Note(
             f"The model was trained on prompts of the form {one_line(template)}. {programs} do not fill that "
-            "template: write each message so, with your own text in place of each {column}."
+            f"template: write each message so{own_text}."
         )
     )
 
@@ -253,7 +255,8 @@ def _describe_upload(source: ExportSource, format: str) -> str:
     if trained.worded_template:
         texts.append(f"the prompt template {shortened(trained.worded_template)!r}")
     if template and (template.context or format == "adapter"):
-        texts.append(f"the names of the prompt's columns ({', '.join(template.columns + template.context)})")
+        columns = template.columns + template.context + template.images
+        texts.append(f"the names of the prompt's columns ({', '.join(columns)})")
     if source.recipe.new_tokens:
         texts.append(f"the {counted(len(source.recipe.new_tokens), 'new token')}")
     of_the_rows = f" To prompt it as in training, they hold {'; '.join(texts)}." if texts else ""

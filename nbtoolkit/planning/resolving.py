@@ -92,7 +92,8 @@ def make_plan(
     plan = planner.plan(recipe.replace(replay=replay.share), data, warnings)
     if asked.replay:
         reasons["replay"] = replaying.explained(replay, plan.settings, examples, plan.blueprint.work)
-    note = _export_note(recipe, config, tokenizer)
+    sees = bool((data is not None and data.images) or (start and start.trained.kinds.image_size))
+    note = _export_note(recipe, config, tokenizer, with_images=sees)
     return dataclasses.replace(plan, recipe=asked, reasons=plan.reasons | reasons, export_note=note)
 
 
@@ -145,9 +146,11 @@ def _check_max_length(recipe: Recipe, config: PretrainedConfig) -> None:
         )
 
 
-def _export_note(recipe: Recipe, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> str:
+def _export_note(
+    recipe: Recipe, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None, *, with_images: bool
+) -> str:
     """The plan's line about a model that has no GGUF. It is no warning, because many users want none."""
-    cause = why_no_gguf(config, tokenizer, trust_remote_code=recipe.trust_remote_code)
+    cause = why_no_gguf(config, tokenizer, trust_remote_code=recipe.trust_remote_code, with_images=with_images)
     if not cause:
         return ""
     return f"Export: as an adapter or a merged model, but not as GGUF, for which nbtoolkit does not know {cause}."

@@ -54,20 +54,43 @@ _ROPE_TYPES = {
     "gemma4": ("proportional",),
     "lfm2": ("default", "linear"),  # Ollama's LFM2 has another attention factor for YaRN than llama.cpp's.
 }
+# llama.cpp looks each of these up as one token, and puts them around SmolVLM's images.
+_AROUND_AN_IMAGE = ("\n\n", "<fake_token_around_image>", "<global-img>")
 
 
 def why_no_gguf(
-    config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None, *, trust_remote_code: bool
+    config: PretrainedConfig,
+    tokenizer: PreTrainedTokenizerBase | None,
+    *,
+    trust_remote_code: bool,
+    with_images: bool = False,
 ) -> str | None:
     """What keeps a model from being written as GGUF, as the end of "nbtoolkit does not know", or None if nothing does.
 
-    Without a `tokenizer`, only the config is judged.
+    Without a `tokenizer`, only the config is judged. A model that is trained `with_images` also needs its projector.
     """
+    if with_images and (tower := unknown_tower(config, tokenizer)):
+        return tower
     if trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return "its architecture, which comes from its own code"
     if not architecture_name(config):
         return f"its architecture ({type_of(config)})"
     return lacking_feature(config) or (None if tokenizer is None else unknown_tokenizer(tokenizer))
+
+
+def unknown_tower(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    """What keeps a model's vision tower from being written, in the form of `why_no_gguf`. Only SmolVLM's can be."""
+    if config.model_type not in ("idefics3", "smolvlm"):
+        cause = f"its vision tower ({config.model_type})"
+    elif (vision := config.vision_config).hidden_act != "gelu_pytorch_tanh":
+        cause = f"its vision tower's activation function ({vision.hidden_act})"
+    elif vision.intermediate_size == vision.hidden_size:  # llama.cpp would swap the MLP's two matrices.
+        cause = "a vision tower whose MLP is as wide as its layers"
+    elif tokenizer is not None and any(len(tokenizer.tokenize(text)) > 1 for text in _AROUND_AN_IMAGE):
+        cause = "the way its tokenizer marks an image"
+    else:
+        return None
+    return f"{cause}, so the file would not see images"
 
 
 def architecture_name(config: PretrainedConfig) -> str | None:

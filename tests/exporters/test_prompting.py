@@ -93,7 +93,7 @@ def test_check_data_is_prompted_as_in_training(templated):
         for system, lead in ((None, chatml(SYSTEM, "")), ("Mine.", chatml("Mine.", ""))):
             data = nbt.load_data(rows, prompt="thing", response="colour", system=system, progress=None)
             wanted = lead.replace("user\n", "user\nFärg, please.\nThing: sky")
-            assert source.tokenizer.decode(checks.prompts_of(source, data, Events())[0]) == wanted
+            assert source.tokenizer.decode(checks.prompts_of(source, data, Events())[0].ids) == wanted
 
 
 @pytest.mark.parametrize("path", ["adapter", "merged", "out.gguf"])

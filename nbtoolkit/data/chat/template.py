@@ -112,7 +112,7 @@ class ChatTemplate:
 
     def render(self, messages: list[ChatMessage], tools: Tools, *, prompt: bool = False, **options: bool) -> str:
         """The conversation's text, followed by the generation prompt if `prompt` is set. May raise `Refused`."""
-        messages = [_as_parts(message) if self.takes_parts or "images" in message else message for message in messages]
+        messages = [as_parts(message) if self.takes_parts or "images" in message else message for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,
@@ -267,7 +267,7 @@ class ReasoningForm:
         return text[:start] + block + text[start:].removeprefix(head[start:])
 
 
-def _as_parts(message: ChatMessage) -> ChatMessage:
+def as_parts(message: ChatMessage) -> ChatMessage:
     """The message with its content as a list of text and image parts."""
     if "images" not in message:
         return {**message, "content": [{"type": "text", "text": message["content"]}]}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,6 +35,7 @@ _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloa
 _Q8_BLOCK = 32
 # Beside vectors, llama.cpp wants these in F32: convolutions, experts' routers, and the vectors that Mamba-2 reshapes.
 _ALWAYS_F32 = {"ssm_conv1d", "conv", "ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_a", "ssm_d", "ssm_norm"}
+_ALWAYS_F32 |= {"patch_embd", "position_embd"}  # Those of a vision tower.
 
 
 def require_tools(precision: str) -> None:
@@ -56,8 +57,8 @@ class GgufFile:
             raise Unsupported(source.why_no_gguf)
         self.architecture = architecture_of(source.merged_config)
         self.vocabulary = Vocabulary(source)
-        self._merger = Merger(source, base, progress)
-        self._pieces = self.architecture.pieces(_text_model_names(self._merger))
+        self.merger = Merger(source, base, progress)
+        self._pieces = self.architecture.pieces(_text_model_names(self.merger))
 
     def write(self, path: Path, title: str, precision: str, *, room: float = 1) -> None:
         """Write the file in one of `DIRECT_TYPES`. `room` times its size must be free on the disk."""
@@ -66,26 +67,11 @@ class GgufFile:
         writer = gguf.GGUFWriter(path, self.architecture.name)
         self._add_metadata(writer, title, precision)
         rope_tensors = self.architecture.rope.tensors()
-        layout = self._layout() | rope_tensors
-        types = {name: _stored_type(name, tensor, precision) for name, tensor in layout.items()}
-        total_bytes = 0
-        for name, tensor in layout.items():
-            block_values, block_bytes = gguf.GGML_QUANT_SIZES[types[name]]
-            size = tensor.numel() // block_values * block_bytes
-            writer.add_tensor_info(name, tensor.shape, np.dtype("float32"), size, raw_dtype=types[name])
-            total_bytes += size
-        require_space(path.parent, int(total_bytes * room))
 
-        with contextlib.closing(writer):
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        with path.open("ab") as file:
-            writer.write_padding(file, file.tell())
-            for name, stored_type in types.items():
-                blocks = [rope_tensors[name]] if name in rope_tensors else self._blocks(name, stored_type)
-                file.writelines(_encoded(blocks, stored_type))
-                writer.write_padding(file, file.tell())
+        def blocks(name: str, dtype: torch.dtype) -> Iterable[Tensor]:
+            return [rope_tensors[name]] if name in rope_tensors else self._blocks(name, dtype)
+
+        write_tensors(writer, path, self._layout() | rope_tensors, precision, blocks, room=room)
 
     def _add_metadata(self, writer: GGUFWriter, title: str, precision: str) -> None:
         import gguf
@@ -99,18 +85,50 @@ class GgufFile:
 
     def _layout(self) -> dict[str, Tensor]:
         """A meta tensor of the right shape for each of the model's tensors, by llama.cpp's name."""
-        shapes = self._merger.shapes
+        shapes = self.merger.shapes
         return {
             name: piece.of(torch.empty(shapes[piece.parameter], device="meta")) for name, piece in self._pieces.items()
         }
 
-    def _blocks(self, name: str, stored_type: GGMLQuantizationType) -> Iterable[Tensor]:
+    def _blocks(self, name: str, dtype: torch.dtype) -> Iterable[Tensor]:
         """A tensor's blocks of rows. One that llama.cpp arranges differently has to come whole."""
         piece = self._pieces[name]
-        blocks = self._merger.parameter(piece.parameter, _FLOAT_DTYPES.get(stored_type.name, torch.float32))
+        blocks = self.merger.parameter(piece.parameter, dtype)
         if piece.transforms:
             return [piece.of(torch.cat(list(blocks)))]
         return blocks
+
+
+def write_tensors(
+    writer: GGUFWriter,
+    path: Path,
+    layout: Mapping[str, Tensor],
+    precision: str,
+    blocks: Callable[[str, torch.dtype], Iterable[Tensor]],
+    *,
+    room: float = 1,
+) -> None:
+    """Write the header in `writer`, and the tensors of `layout`, whose values `blocks` gives in a dtype."""
+    import gguf
+
+    types = {name: _stored_type(name, tensor, precision) for name, tensor in layout.items()}
+    total_bytes = 0
+    for name, tensor in layout.items():
+        block_values, block_bytes = gguf.GGML_QUANT_SIZES[types[name]]
+        size = tensor.numel() // block_values * block_bytes
+        writer.add_tensor_info(name, tensor.shape, np.dtype("float32"), size, raw_dtype=types[name])
+        total_bytes += size
+    require_space(path.parent, int(total_bytes * room))
+
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    with path.open("ab") as file:
+        writer.write_padding(file, file.tell())
+        for name, stored_type in types.items():
+            file.writelines(_encoded(blocks(name, _FLOAT_DTYPES.get(stored_type.name, torch.float32)), stored_type))
+            writer.write_padding(file, file.tell())
 
 
 def _text_model_names(merger: Merger) -> dict[str, str]:

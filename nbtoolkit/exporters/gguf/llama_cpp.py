@@ -105,6 +105,17 @@ class Server:
                 break
         return answer
 
+    def greedy_with_images(self, messages: list[ChatMessage], tools: Tools, limit: int) -> tuple[list[int], int]:
+        """The greedy answer to a conversation with OpenAI's image parts, and the number of tokens in its prompt."""
+        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+        prompt = {
+            "prompt_string": self.ask("/apply-template", {"messages": messages, "tools": tools or []})["prompt"],
+            "multimodal_data": [part["image_url"]["url"].partition(",")[2] for part in parts if "image_url" in part],
+        }
+        options = {"n_predict": limit, "temperature": 0, "repeat_penalty": 1, "return_tokens": True}
+        reply = self.ask("/completion", {"prompt": prompt, "cache_prompt": False, **options})
+        return list(reply["tokens"]), int(reply["tokens_evaluated"])
+
     def ask(self, route: str, body: Mapping[str, object] | None = None) -> dict[str, Any]:
         """Send a request, which is a POST if it has a body, and return the JSON of the reply."""
         method = "POST" if body else "GET"
@@ -131,7 +142,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(file: Path, context: int) -> Iterator[Server]:
+def serving(file: Path, context: int, projector: Path | None = None) -> Iterator[Server]:
     """Run llama-server on the CPU for the length of the block, with room for `context` tokens.
 
     Only this process can use it: it listens on loopback and wants a key.
@@ -143,6 +154,8 @@ def serving(file: Path, context: int) -> Iterator[Server]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     environment["LLAMA_API_KEY"] = server.key
     command = _server_command(file, server.port, context)
+    if projector:
+        command += ["--mmproj", str(projector.absolute()), "--no-mmproj-offload", "--no-warmup"]
     with tempfile.TemporaryFile() as log:
         try:
             process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

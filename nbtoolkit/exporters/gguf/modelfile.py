@@ -12,6 +12,7 @@ from nbtoolkit.events import Listener, Note, ignore
 from nbtoolkit.exporters.gguf.file import GgufFile
 from nbtoolkit.exporters.gguf.go_template import GoTemplate, fits_in_triple_quotes, go_string
 from nbtoolkit.exporters.gguf.vocabulary import start_token_text
+from nbtoolkit.exporters.pictures import projector_beside
 from nbtoolkit.exporters.source import ExportSource
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import family_in
@@ -40,7 +41,8 @@ def compose(source: ExportSource, name: str, progress: Listener, file: GgufFile 
     `file` is given if nbtoolkit writes the GGUF file itself.
     """
     renderer_lines = _renderer_lines(source, progress)
-    lines = [f"FROM ./{name}", *renderer_lines]
+    projector_lines = [f"FROM ./{projector_beside(Path(name)).name}"] if source.sees and name else []
+    lines = [f"FROM ./{name}", *projector_lines, *renderer_lines]
 
     # A Modelfile has no escapes, so a system prompt that it cannot quote goes into the template, which has them.
     system = source.trained.system or ""

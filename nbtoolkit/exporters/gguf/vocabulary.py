@@ -9,7 +9,7 @@ import json
 import re
 from typing import TYPE_CHECKING
 
-from nbtoolkit.exporters.jinja_template import template_as_trained
+from nbtoolkit.exporters.jinja_template import template_as_trained, with_media_markers
 from nbtoolkit.exporters.source import ExportSource
 from nbtoolkit.pretrained.families import family_in
 from nbtoolkit.pretrained.gguf_tokenizers import SPACE, TokenizerJson, byte_level_pre_tokenizer
@@ -91,6 +91,8 @@ class Vocabulary:
         self._write_tokens(writer)
         self._write_special_tokens(writer)
         template = template_as_trained(self._source.prompts)
+        if self._source.sees:
+            template = with_media_markers(template, self._source.processor.image_token)
         if self.leading_space:
             template = "{{ ' ' }}" + template
         if "date_string" in template:  # llama.cpp would fill in today's date, which training did not.

@@ -1,10 +1,11 @@
-"""A GGUF export from start to end: the file, its Modelfile, its card and its check.
+"""A GGUF export from start to end: the file, its Modelfile, its card, its check, and for images a projector.
 
 nbtoolkit writes the file itself if it knows the model's family. Otherwise llama.cpp's converter can do it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,11 @@ from nbtoolkit.common.messages import if_offered, message_of, setting
 from nbtoolkit.events import Listener, Note, Progress
 from nbtoolkit.exporters import checks, folders, serving
 from nbtoolkit.exporters.destination import is_card, require_free
-from nbtoolkit.exporters.gguf import llama_cpp, modelfile
+from nbtoolkit.exporters.gguf import llama_cpp, modelfile, projector
 from nbtoolkit.exporters.gguf.architecture import Unsupported
 from nbtoolkit.exporters.gguf.file import DIRECT_TYPES, GgufFile, require_tools
 from nbtoolkit.exporters.jinja_template import template_as_trained
+from nbtoolkit.exporters.pictures import projector_beside
 from nbtoolkit.exporters.source import ExportSource
 from nbtoolkit.pretrained.gguf_support import lacking_feature
 
@@ -42,14 +44,24 @@ class GgufExport:
 
     def write(self, precision: str) -> str:
         """Write the file with a Modelfile and a card beside it, and return the command that brings it into Ollama."""
+        if self.source.sees and self.source.why_no_gguf:  # llama.cpp's converter would write the language model alone.
+            raise ToolkitError(
+                f"Cannot write {self.source.recipe.model} as GGUF, because nbtoolkit does not know "
+                f"{self.source.why_no_gguf}. To keep what it learned from images, "
+                + setting('format="merged"', verb="export with")
+                + ' or "adapter".'
+            )
         require_tools(precision)
         file: GgufFile | None = None
         try:
             file = GgufFile(self.source, self.base, self.progress)
         except Unsupported as cause:
-            if not self.converter:
+            if self.source.sees or not self.converter:
                 self._refuse(cause)
 
+        projector_path = projector_beside(self.path) if self.source.sees else None
+        if projector_path:
+            require_free(projector_path, self.source, is_folder=False, overwrite=self.overwrite)
         modelfile_path = modelfile.place_beside(self.path)
         modelfile_bytes = modelfile.compose(self.source, self.path.name, self.progress, file).encode()
         is_already_there = modelfile_path.is_file() and modelfile_path.read_bytes() == modelfile_bytes
@@ -64,13 +76,18 @@ class GgufExport:
         card = self._card(modelfile_path, modelfile.context_length(self.source, file), precision)
         with staged(modelfile_path) as modelfile_scratch:
             modelfile_scratch.write_bytes(modelfile_bytes)
-            with staged(self.path) as scratch:
+            projector_stage = staged(projector_path) if projector_path else contextlib.nullcontext()
+            with projector_stage as projector_scratch, staged(self.path) as scratch:
+                if file and projector_scratch:
+                    projector.write(self.source, file.merger, projector_scratch, precision)
                 if precision in DIRECT_TYPES:
                     self._write_directly(file, scratch, precision, room=1)
                 else:
                     self._write_and_quantize(file, scratch, precision)
                 if self.check:
-                    checks.check_gguf(self.source, scratch, self.progress)
+                    checks.check_gguf(self.source, scratch, projector_scratch, self.progress)
+        if projector_path:
+            self.progress(Note(f"Wrote the projector to {projector_path}. Without it, the model does not see."))
         self._write_card(card_path, card)
         return self._ollama_command(modelfile_path)
 

@@ -50,6 +50,11 @@ def save(
         raise ToolkitError(f"Code is saved as a script or a notebook, so give a .py or .ipynb file, not {target}.")
     method = method_named(run.recipe.method)
     method.require_plain_code()
+    if run.record.trained.kinds.image_size:
+        raise ToolkitError(
+            "A run on images cannot be saved as plain code, because the script holds its rows as token ids alone. "
+            "Export the run's adapter instead, which stock transformers and peft load with its processor."
+        )
 
     given = read_rows(needs_answers=method.needs_answers) if read_rows else None
     retraced = retrace(run, given, changes, progress)

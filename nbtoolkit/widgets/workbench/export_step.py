@@ -112,10 +112,13 @@ def _to_take_away(path: Path) -> ipywidgets.VBox:
     """The links to an export, for a GGUF file also to its Modelfile and card, and the commands that serve it."""
     from nbtoolkit.exporters import serving
     from nbtoolkit.exporters.gguf.modelfile import place_beside
+    from nbtoolkit.exporters.pictures import projector_beside
 
     files = [path, place_beside(path), serving.card_of(path)] if path.is_file() else [path]
-    parts = [wrapping_row([Download.of(file) for file in files], grid_gap="0 24px")]
     commands = serving.commands_of(path).splitlines()
+    if any("--mmproj" in command for command in commands):
+        files.insert(1, projector_beside(path))
+    parts = [wrapping_row([Download.of(file) for file in files], grid_gap="0 24px")]
     if commands:
         where = "Put the files into one folder" if path.is_file() else "Unpack the folder"
         advice = f"{where}, and serve the model from there. {serving.card_of(path).name} shows how to send it requests."
