@@ -23,8 +23,8 @@ from nbtoolkit.common import markup
 from nbtoolkit.common.units import GIB, format_bytes
 from nbtoolkit.data.images import IMAGE_MARK, images_in
 from nbtoolkit.model.lora import lora_config
-from nbtoolkit.planning.vision import processors_for
 from nbtoolkit.pretrained.modules import TORCH_DTYPES
+from nbtoolkit.pretrained.processors import Processors
 
 _ROWS_A_STEP = 8
 # How many rows each of trl's sides takes at once. None of them uses gradient checkpointing.
@@ -50,7 +50,7 @@ def trl(plan: nbt.Plan, data: nbt.Data, rows_at_once: int) -> tuple[list[float],
     from trl import SFTConfig, SFTTrainer
 
     processor = AutoProcessor.from_pretrained(plan.model)
-    processor.image_processor = processors_for(plan.settings).at(plan.image_size).image_processor
+    processor.image_processor = Processors.of(plan.settings).at(plan.image_size).image_processor
     base = AutoModelForImageTextToText.from_pretrained(
         plan.model, dtype=TORCH_DTYPES[plan.dtype], device_map=plan.device
     )

@@ -42,6 +42,7 @@ FORMAT = 1
 TRACKERS = ("tensorboard", "mlflow", "wandb")
 METHODS = ("sft", "dpo", "grpo")
 """Each is a file in methods/."""
+SMALLEST_IMAGE_SIZE = 16
 LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_variant", "lora_targets", "new_tokens", "train_vision")
 
 # What peft, trl and transformers call a setting, and what to write here.
@@ -167,8 +168,10 @@ _seed = number("a whole number from 0 to 4294967295", lambda value: 0 <= value <
 _auto_flag = or_blank("auto", partial(flag, accepted="True, False or 'auto'"))
 _auto_count = or_blank("auto", partial(count, otherwise=", or 'auto'"))
 _auto_length = or_blank("auto", partial(count, least=2, otherwise=", or 'auto'"))
-_auto_side = or_blank(
-    "auto", number("a whole number of pixels from 16 to 4096, or 'auto'", lambda value: 16 <= value <= 4096, whole=True)
+_side = number(
+    f"a whole number of pixels from {SMALLEST_IMAGE_SIZE} to 4096, or 'auto'",
+    lambda value: SMALLEST_IMAGE_SIZE <= value <= 4096,
+    whole=True,
 )
 _optional_count = or_blank(None, partial(count, otherwise=", or None"))
 
@@ -220,7 +223,9 @@ class Recipe:
     max_length: int | Auto = _field(
         "auto", _auto_length, "where rows are cut; auto covers the data", label="Max length"
     )
-    image_size: int | Auto = _field("auto", _auto_side, "the longest side of an image in pixels; auto follows the data")
+    image_size: int | Auto = _field(
+        "auto", or_blank("auto", _side), "the longest side of an image in pixels; auto follows the data"
+    )
     memory_limit: str | int | None = _field(None, _size, "such as 6GiB, for each device; a bare number counts bytes")
     batch_size: int = _field(8, count, "rows in a step, over all devices", label="Batch size", fingerprint="always")
     epochs: float | Auto = _field(1, _auto_positive, "passes over the data; auto goes by its size", label="Epochs")

@@ -9,7 +9,6 @@ from torch import Tensor
 from nbtoolkit.data import Data, RowKinds, Tokenized, tokenize
 from nbtoolkit.events import Listener
 from nbtoolkit.methods.base import Batch, Method, Metrics, Objective, TrainingInputs, UsualLength
-from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.recipe import Recipe
 from nbtoolkit.step.batches import MicroBatch
@@ -38,9 +37,7 @@ class Sft(Method[Tokenized]):
         kinds: RowKinds,
         progress: Listener,
     ) -> Tokenized:
-        processors = (
-            Processors(hub.locate(recipe.model), recipe.revision, recipe.trust_remote_code) if data.images else None
-        )
+        processors = Processors.of(recipe) if data.images else None
         return tokenize(
             data,
             tokenizer,

@@ -163,7 +163,7 @@ class Model:
         self.shards = shards
         self._offloaded = OffloadedLayers(module, torch.device(self.plan.device)) if self.plan.offload else None
         self._module = module
-        self.tower = Tower(self.plan, self.config) if self.config.model_type in IMAGE_FAMILIES else None
+        self.tower = Tower(self.plan, self.processors) if self.config.model_type in IMAGE_FAMILIES else None
         if self.tower and self.plan.blueprint.work.images:
             self.tower.load()
         self.quantization = quantization
@@ -309,9 +309,10 @@ class Model:
             image.require_unchanged()
 
     def _with_image_size(self, kinds: RowKinds) -> RowKinds:
-        """Images are seen at the size that the recipe names, or else at that of training."""
+        """Images are seen at the size that the recipe names, unless another adapter was trained at one of its own."""
         asked = self.plan.recipe.image_size
-        return kinds if asked == "auto" else dataclasses.replace(kinds, image_size=asked)
+        is_anothers = kinds.image_size not in (None, self.trained.kinds.image_size)
+        return kinds if asked == "auto" or is_anothers else dataclasses.replace(kinds, image_size=asked)
 
     @property
     def new_token_ids(self) -> list[int]:

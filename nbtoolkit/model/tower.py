@@ -28,16 +28,16 @@ from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.step.randomness import OwnGenerators
 
 if TYPE_CHECKING:
-    from transformers import PretrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
     from transformers.utils import ModelOutput
 
 
 class Tower:
     """The `ImageEncoder` of one Model. The step's worker threads may call it at once."""
 
-    def __init__(self, plan: Plan, config: PretrainedConfig) -> None:
-        self.config = config
-        self.processors = Processors(plan.blueprint.source, plan.revision, plan.trust_remote_code)
+    def __init__(self, plan: Plan, processors: Processors) -> None:
+        self.config = processors.config
+        self.processors = processors
         self.parts: dict[str, nn.Module] = {}
         """The loaded modules, by their names in the checkpoint's own class."""
         self._device = torch.device(plan.device)

@@ -18,7 +18,7 @@ from nbtoolkit.common.units import GIB, format_bytes
 from nbtoolkit.data import Data, Examples, Tokenized
 from nbtoolkit.data.chat.image_tokens import Expansion
 from nbtoolkit.methods import method_named
-from nbtoolkit.pretrained import hub, modules
+from nbtoolkit.pretrained import modules
 from nbtoolkit.pretrained.processors import Processors
 from nbtoolkit.recipe import Recipe
 
@@ -32,14 +32,10 @@ _TENSORS_WITH_GRADIENT = (14, 4)
 _PASSES_WITH_GRADIENT = 3.3
 
 
-def processors_for(recipe: Recipe) -> Processors:
-    return Processors(hub.locate(recipe.model), recipe.revision, recipe.trust_remote_code)
-
-
 def choose_image_size(recipe: Recipe, data: Data, inherited: int | None) -> tuple[int, str]:
     """The `image_size` for rows with images, and the reason. `inherited` is that of `start_from`."""
     method_named(recipe.method).check_images(data)
-    size_rule = processors_for(recipe).size_rule
+    size_rule = Processors.of(recipe).size_rule
     if recipe.image_size != "auto":
         size_rule.settings(recipe.image_size)  # It refuses a size that it cannot meet.
         return recipe.image_size, "As asked."
@@ -172,7 +168,7 @@ class ImageWork:
 
 
 def tower_sizes(recipe: Recipe) -> TowerSizes:
-    processors = processors_for(recipe)
+    processors = Processors.of(recipe)
     return _measure_tower(processors, id(processors.config))
 
 

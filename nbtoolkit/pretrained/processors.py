@@ -24,6 +24,7 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import setting
 from nbtoolkit.pretrained import hub
 from nbtoolkit.pretrained.families import IMAGE_FAMILIES
+from nbtoolkit.recipe import SMALLEST_IMAGE_SIZE, Recipe
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -49,6 +50,10 @@ class Processors:
     """A Hub name, or a folder as an absolute path."""
     revision: str | None = None
     trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Processors:
+        return cls(hub.locate(recipe.model), recipe.revision, recipe.trust_remote_code)
 
     @functools.cached_property
     def config(self) -> PretrainedConfig:
@@ -122,11 +127,15 @@ class SizeRule:
             return limit, f"The largest picture has {largest:,} pixels a side, and more costs much time and memory."
         return self._covering(largest), f"The largest picture has {largest:,} pixels a side, so none is scaled down."
 
+    def surely_scaled_down(self, image_size: int) -> int:
+        """A shorter side from which on a picture's tokens depend on its shape alone."""
+        return image_size + 1
+
     def _own_limit(self) -> int:
         return int(self.own.size["longest_edge"])
 
     def _covering(self, side: int) -> int:
-        return side
+        return max(side, SMALLEST_IMAGE_SIZE)
 
 
 class _ByArea(SizeRule):
@@ -135,6 +144,9 @@ class _ByArea(SizeRule):
     def settings(self, image_size: int) -> Settings:
         area = max(image_size, self._token_side) ** 2
         return {"size": {"shortest_edge": min(area, self.own.size["shortest_edge"]), "longest_edge": area}}
+
+    def surely_scaled_down(self, image_size: int) -> int:
+        return max(image_size, self._token_side) + self._token_side
 
     @property
     def _token_side(self) -> int:
@@ -182,6 +194,9 @@ class _ByTileCount(_ByTiles):
 
     def settings(self, image_size: int) -> Settings:
         return {"max_patches": math.ceil(image_size / self._tile) ** 2}
+
+    def surely_scaled_down(self, image_size: int) -> int:
+        return image_size + self._tile
 
     @property
     def _tile(self) -> int:

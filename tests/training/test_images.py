@@ -4,9 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nbtoolkit as nbt
+from nbtoolkit.data.chat.image_tokens import ImageTokens
+from nbtoolkit.data.images import ImageFile
 from nbtoolkit.model import tower
 from nbtoolkit.pretrained.processors import Processors
 from tests import pictures, tiny
@@ -119,6 +122,7 @@ def test_features_beyond_the_budget_are_computed_again_with_the_same_losses(seei
         ("qwen3_vl", 50, 64, 9),
         ("qwen3_vl", 900, 128, 64),
         ("mistral3", 48, 48, 9),
+        ("mistral3", 5, 16, 1),
         ("gemma3", 900, 32, 16),
     ],
 )
@@ -197,3 +201,21 @@ def test_a_stored_run_on_images_goes_on():
     run = nbt.train(nbt.load(stored.recipe, progress=None), "pictures/rows.csv", progress=events)
     assert run.directory == stored.directory and events.steps == [3, 4]
     assert run.losses[2:] == pytest.approx([6.14096, 5.75027], rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma4", "mistral3"])
+def test_a_large_picture_gets_the_tokens_that_its_processor_gives_it(seeing_model, family):
+    processors = Processors(seeing_model(family))
+    tokens = ImageTokens(processors, 96)
+    for size in [(400, 300), (300, 450), (200, 600), *np.random.default_rng(0).integers(230, 800, (12, 2)).tolist()]:
+        (text,) = tokens.expanded([processors.placeholder], [ImageFile("unread.png", "", tuple(size))])
+        (ids,) = processors.process(pictures.Image.new("RGB", size), 96)["input_ids"]
+        assert text == processors.at(96).tokenizer.decode(ids), size
+
+
+def test_another_adapter_sees_pictures_at_its_own_size(seeing_model):
+    fields = {"data": colour_pictures(2, size=(64, 64)), "max_steps": 1, "verify": False}
+    small, run = trained(seeing_model(), image_size=32, **fields)
+    large, _ = trained(seeing_model(), image_size=64, **fields)
+    asked = {"data": colour_pictures(3, size=(70, 70)), "forgetting": False, "max_new_tokens": 1, "progress": None}
+    assert nbt.evaluate(large, against=run, **asked).before.loss == pytest.approx(nbt.evaluate(small, **asked).loss)

@@ -136,8 +136,16 @@ class ImageTokens:
         return self.image_size or self.processors.size_rule.auto([max(image.size)])[0]
 
     def _expansion(self, image: ImageFile) -> Expansion:
+        image_size = self._size_for(image)
+        of_size = functools.partial(_expansion, self.processors, id(self.processors.config), image_size)
+        scale = self.processors.size_rule.surely_scaled_down(image_size) / min(image.size)
         try:
-            return _expansion(self.processors, id(self.processors.config), self._size_for(image), image.size)
+            if scale < 0.5:  # Only its shape counts then. A slightly taller and a wider small one are much quicker.
+                width, height = (round(side * scale) for side in image.size)
+                taller = of_size((width, height + 2 + 2 * height // width))
+                if taller == of_size((width + 2 + 2 * width // height, height)):
+                    return taller
+            return of_size(image.size)
         except ValueError as error:
             raise Refused(f"its processor does not take the image {image.path}: {error}") from None
 
