@@ -53,10 +53,11 @@ test-further: setup
 		--nbval-lax --nbval-current-env -k "further or 01_first_fine_tune.ipynb" build/first-notebook/01 tests $(ARGS)
 
 # The `gpu` suite on two simulated cards of each kind. It needs g++ and torch's CPU build.
-# Only the T4s run a real model and the other slow tests.
+# The T4s run all of it. The A100s run the quick tests of what differs there: bf16, the attention kernels and the plan.
 test-gpu: setup
 	$(RUN) OMP_NUM_THREADS=1 SIMULATED_CARD=t4 pytest -n auto --maxprocesses 4 -m gpu $(ARGS)
-	$(RUN) OMP_NUM_THREADS=1 SIMULATED_CARD=a100 pytest -n auto --maxprocesses 4 -m "gpu and not hub and not slow" $(ARGS)
+	$(RUN) OMP_NUM_THREADS=1 SIMULATED_CARD=a100 pytest -n auto --maxprocesses 4 -m "gpu and not hub and not slow" \
+		$(if $(ALL_CASES),tests,tests/hardware tests/planning tests/step tests/test_on_device.py tests/test_on_gpu.py) $(ARGS)
 
 # Liger's kernels in Triton's interpreter. Triton takes 0.7 GB and changes what torch imports, so it stays apart.
 test-liger: setup

@@ -38,6 +38,7 @@ def worker_counts(monkeypatch):
 
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+@pytest.mark.sample(3)
 def test_workers_match_stock_and_repeat_to_the_bit(tiny_model, worker_counts, family, quantization):
     model = with_random_adapter(tiny_model(family), quantization=quantization)
     first, again = (

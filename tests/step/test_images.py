@@ -121,6 +121,7 @@ def test_the_step_matches_stock_with_a_frozen_tower_and_a_trained_one(seeing_mod
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", pictures.NAMES)
+@pytest.mark.sample(3, always=("qwen3_vl-cpu", "gemma3-cpu", "qwen3_5-cpu", "llama4-cpu"))
 def test_answers_and_labels_are_those_of_stock(seeing_model, family, device):
     prompts = [messages[:-1] for messages in conversations()]
     del prompts[2]

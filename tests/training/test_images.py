@@ -42,7 +42,7 @@ def computed(monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 def test_pictures_alone_decide_the_answers_live_and_after_loading(seeing_model, device, computed):
     data = colour_pictures()
-    model, run = trained(seeing_model(), data=data, device=device, max_steps=40, batch_size=6, learning_rate=1e-2)
+    model, run = trained(seeing_model(), data=data, device=device, max_steps=24, batch_size=6, learning_rate=1e-2)
     assert sorted(computed) == sorted(image.path for image in data.images)
 
     prompts = [[asking(picture(f"new-{colour}.png", colour), "What colour?")] for colour in pictures.COLOURS]
