@@ -170,7 +170,8 @@ class TrainedAdapter:
 
     def user_message(self, text: str) -> str:
         """A bare string in the prompt template of training."""
-        return self.prompt_template.fill_with_text(text) if self.prompt_template else text
+        template = self.prompt_template and self.prompt_template.for_text
+        return template.fill_with_text(text) if template else text
 
     def prompted(self, data: Data, *, fill_template: bool = True) -> Data:
         """Other rows with the system prompt and the prompt template of training, wherever they lack their own."""

@@ -18,6 +18,7 @@ import itertools
 import os
 import re
 import shutil
+import struct
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,7 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import staged
@@ -44,7 +45,8 @@ IMAGE_ENDINGS = (*_USUAL_ENDINGS, ".heic", ".heif")
 # Pillow reads others too, some of them by running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _ACCEPTED = "the file of an image, its bytes, a data URL or a PIL image"
-_EXIF_QUARTER_TURNS = (5, 6, 7, 8)
+# What makes a picture upright, for each of EXIF's orientations from 2 on.
+_TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _BASE64 = re.compile(r"[A-Za-z0-9+/\n]{60,}={0,2}\s*")
 # Under these keys, the formats of messages have an image, or the object that holds it.
 _SOURCE_KEYS = ("bytes", "data", "base64", "image", "imageurl", "source", "path", "url", "s3location", "uri", "fileuri")
@@ -161,7 +163,7 @@ class ImageFile(NamedTuple):
         with Image.open(self.path, formats=_FORMATS) as stored:
             if draft:
                 stored.draft(None, (draft, draft))
-            return _in_rgb(ImageOps.exif_transpose(stored))
+            return _as_shown(stored)
 
 
 def images_in(messages: Iterable[Mapping[str, CellValue]]) -> list[ImageFile]:
@@ -283,12 +285,11 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
             width, height = image.size
             if width * height > MOST_PIXELS:
                 raise too_large
-            is_turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _EXIF_QUARTER_TURNS
             image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
             image.load()
             if image.format == "TIFF":  # Loading has turned it.
                 width, height = image.size
-            return (height, width) if is_turned else (width, height), f".{image.format}".lower()
+            return (height, width) if _orientation(image) >= 5 else (width, height), f".{image.format}".lower()
     except Image.DecompressionBombError:
         raise too_large from None
     except Image.UnidentifiedImageError:
@@ -297,8 +298,18 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
         raise BadImage(f"{name} cannot be read ({error})") from None
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
-    """Convert to RGB. Pillow's `convert` alone would clip 16 bits to white, and show what transparency hides."""
+def _orientation(image: Image.Image) -> int:
+    """The EXIF orientation of a loaded image. It is 1, which means upright, where that cannot be read."""
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return range(1, 9).index(image.getexif().get(ExifTags.Base.Orientation, 1)) + 1
+    return 1
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """Upright and in RGB. Pillow's `convert` alone would clip 16 bits to white, and show what transparency hides."""
+    image.load()
+    if (orientation := _orientation(image)) > 1:  # `exif_transpose` rewrites all tags, and fails on a mistyped one.
+        image = image.transpose(Image.Transpose[_TURNS[orientation - 2]])
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
         # Modes of 32 bits do not say what white is.
@@ -308,7 +319,9 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         )
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info = {}  # A processor would turn it again.
+    return image
 
 
 def _file_content(image: Image.Image) -> bytes:
@@ -322,7 +335,7 @@ def _file_content(image: Image.Image) -> bytes:
         raise BadImage(f"the image has more than {MOST_PIXELS:,} pixels (scale it down)")
     content = io.BytesIO()
     try:
-        _in_rgb(ImageOps.exif_transpose(image)).save(content, "PNG", compress_level=1)
+        _as_shown(image).save(content, "PNG", compress_level=1)
     except (OSError, ValueError, AttributeError, AssertionError) as error:  # The last two if its file was closed.
         raise BadImage(f"the image cannot be read ({error})") from None
     return content.getvalue()

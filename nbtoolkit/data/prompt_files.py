@@ -68,7 +68,7 @@ class PromptFile:
         return load_for(self._path, needs_answers=needs_answers, **self._last_options)
 
     def _read_prompts(self, template: PromptTemplate | None) -> Data:
-        self._source.take_images(template)
+        template = self._source.take_images(template)
         if self._source.image:
             self._options["image"] = self._source.image
         prompt = self._source.prompt_argument(template)

@@ -17,6 +17,7 @@ from nbtoolkit.data.records import as_text
 
 _Cells = Mapping[Any, object]
 """A record's cells by their columns. Its keys need not be strings, as in a DataFrame."""
+_FLAGS = ("images_vary", "only_with_images")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class PromptTemplate:
     """Optional columns that follow after an empty line, such as Alpaca's "input"."""
     images: tuple[str, ...] = ()
     """The columns of images. With those, the template may be words without a column, or empty."""
+    images_vary: bool = False
+    """Whether sources with other columns of images, or with none, were mixed. Any of those may then be missing."""
+    only_with_images: bool = False
+    """Whether the sources without images were prompted in another way."""
 
     def __str__(self) -> str:
         return str(self.template)
@@ -42,20 +47,32 @@ class PromptTemplate:
         has_columns = (len(parts) >= 3 or images) and len(parts) % 2 == 1
         if not has_columns or not all(isinstance(part, str) for part in parts + context + images):
             raise ValueError("the prompt template is damaged")
-        return cls(Template(parts), context, images)
+        return cls(Template(parts), context, images, *(fields.get(name) is True for name in _FLAGS))
 
     @classmethod
     def shared_by(cls, templates: Iterable[PromptTemplate | None]) -> PromptTemplate | None:
-        """The one template of several sources, with the image columns of them all. None if they differ."""
+        """The one template of several sources, or else of those with images. None if these differ too."""
         every = list(templates)
-        different = {template and replace(template, images=()) for template in every}
-        shared = different.pop() if len(different) == 1 else None
-        images = dict.fromkeys(column for template in every if template for column in template.images)
-        return shared and replace(shared, images=tuple(images))
+        differ = len({one and (one.template, one.context) for one in every}) > 1
+        kept = [one for one in every if one and (one.images or not differ)]
+        if len({(one.template, one.context) for one in kept}) != 1:
+            return None
+        return replace(
+            kept[0],
+            images=tuple(dict.fromkeys(column for one in kept for column in one.images)),
+            images_vary=any(not one or one.images_vary or one.images != kept[0].images for one in every),
+            only_with_images=differ or any(one.only_with_images for one in kept),
+        )
 
-    def to_json(self) -> dict[str, list[str]]:
+    def to_json(self) -> dict[str, list[str] | bool]:
         images = {"images": list(self.images)} if self.images else {}
-        return {"parts": list(self.template.parts), "context": list(self.context), **images}
+        flags = {name: True for name in _FLAGS if getattr(self, name)}
+        return {"parts": list(self.template.parts), "context": list(self.context), **images, **flags}
+
+    @property
+    def for_text(self) -> PromptTemplate | None:
+        """The template of a prompt without images."""
+        return None if self.only_with_images else self
 
     @property
     def columns(self) -> tuple[str, ...]:

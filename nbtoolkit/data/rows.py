@@ -408,7 +408,7 @@ class Data:
         for row, extras, source_cells in zip(rows, all_extras, self.source_cells, strict=True):
             messages = row.get("messages", [])
             questions = [message for message in messages if message["role"] == "user"]
-            if template and questions:
+            if template and questions and (template.for_text or "images" in questions[-1]):
                 content = questions[-1]["content"]
                 text = content.lstrip(IMAGE_MARK) if "images" in questions[-1] else content
                 record = extras | {prompt_column: text}

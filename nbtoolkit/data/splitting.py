@@ -11,7 +11,7 @@ import hashlib
 import heapq
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -52,12 +52,16 @@ def related_rows(prompts: Sequence[int], provenance: Sequence[Provenance | None]
     """A number for each row, which it shares with those of the same prompt, its rewordings and those of its passage.
 
     Two questions on a passage often ask for one fact. Only where that leaves nothing to hold out do passages not count.
-    A row's images are to it what a passage is.
+    An image counts as a passage. Where shared images chain most rows together, only a row's whole set of them does.
     """
     same_prompt = _links_between_equals(prompts)
     same_group = _links_between_equals([source and source.group for source in provenance])
     same_passage = _links_between_equals([source and source.passage for source in provenance])
-    same_images = _links_between_equals([image_digests(row.get("messages", ())) or None for row in rows])
+    images = [frozenset(image_digests(row.get("messages", ()))) for row in rows]
+    first_with: dict[str, int] = {}
+    same_images = [(first_with.setdefault(image, row), row) for row, own in enumerate(images) for image in own]
+    if same_images and 2 * max(Counter(components(len(images), same_images)).values()) > len(images):
+        same_images = _links_between_equals([own or None for own in images])
     related = components(len(prompts), same_prompt + same_group + same_passage + same_images)
     if len(set(related)) > 1:
         return related

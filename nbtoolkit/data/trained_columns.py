@@ -31,12 +31,24 @@ def rows_for_model(
     labels: Sequence[str] = (),
 ) -> Data:
     """A Data as it is, or else the source's test rows. The warnings of reading those go to `progress`."""
-    if isinstance(source, Data):
-        return source
-    data = source.test_rows(template, needs_answers, labels)
-    for warning in data.origin.warnings():
+    data = source if isinstance(source, Data) else source.test_rows(template, needs_answers, labels)
+    for warning in () if data is source else data.origin.warnings():
         progress(Note(warning, "warning"))
+    warn_of_other_images(template, progress, data)
     return data
+
+
+def warn_of_other_images(template: PromptTemplate | None, progress: Listener, data: Data | None = None) -> None:
+    """Warn if the rows lack the images of training, or have them otherwise. No `data` means prompts without any."""
+    if template is None or not template.images or template.images_vary:
+        return
+    trained = f"The model was trained on images from {names.listed(template.images)}"
+    read = data.origin.prompt_template.images if data and data.origin.prompt_template else ()
+    if not (data and data.images):
+        progress(Note(f"{trained}, but is asked without any. Add them under such a name.", "warning"))
+    elif read != template.images and set(read) & set(template.images):
+        advice = "To ask as in training, name its columns with " + setting("image=") + "."
+        progress(Note(f"{trained}, but these rows have them from {names.listed(read)}. " + advice, "warning"))
 
 
 class SourceForModel:
@@ -69,22 +81,23 @@ class SourceForModel:
         except UnclearColumns as error:
             self.columns = error.columns
 
-    def take_images(self, template: PromptTemplate | None) -> None:
-        """For a model that was trained on images, read those too whose column's name does not give them away."""
+    def take_images(self, template: PromptTemplate | None) -> PromptTemplate | None:
+        """Read the images by the columns of training, and return the template if it is for such rows."""
         if self.image or not (template and template.images):
-            return
+            return template
+        has_images = bool(self.detected and self.detected.images)
+        unread = self.detected[:_ROWS_INSPECTED].extras if self.detected and not has_images else []
+        images = columns_for_model(template, unread, self.columns)
         found = self.detected and self.detected.origin.prompt_template
-        images = tuple(filter(None, (names.find_column(name, self.columns) for name in template.images)))
-        if not images and self.detected and not self.detected.images:
-            images = tuple(columns_for_model((), self.detected[:_ROWS_INSPECTED].extras))
-        if images and not (found and set(images) <= set(found.images)):
+        if images and not (found and found.images == images):
             self.image = images
             self._read = functools.partial(self._read, image=images)
             self._detect()
+        return template if images or has_images or self.detected is None else template.for_text
 
     def test_rows(self, template: PromptTemplate | None, needs_answers: bool, labels: Sequence[str] = ()) -> Data:
         """The prompts with their expected answers, for a model that was trained with this template and these labels."""
-        self.take_images(template)
+        template = self.take_images(template)
         detected = self.detected
         if detected is not None and _holds_conversations(detected):
             return detected

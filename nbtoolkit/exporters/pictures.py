@@ -29,7 +29,10 @@ def tiling_of(source: ExportSource) -> tuple[int, int]:
 
 def image_part(path: str, size: int = 0, tile: int = 0) -> dict[str, object]:
     """A picture as training saw it: upright, on white, and with a size also stretched to whole tiles."""
-    image = ImageOps.exif_transpose(Image.open(path))
+    stored = Image.open(path)
+    stored.getexif()
+    stored.info.pop("exif", None)  # Pillow has read it, and would fail to rewrite a mistyped tag.
+    image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):  # It has 16 bits.
         image = image.point(lambda value: value / 256).convert("L")
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

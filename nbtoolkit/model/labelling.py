@@ -24,6 +24,7 @@ from nbtoolkit.data.prompt_files import PromptFile
 from nbtoolkit.data.records import as_text, counted, is_filled
 from nbtoolkit.data.row_files import checked_target
 from nbtoolkit.data.rows import Data
+from nbtoolkit.data.trained_columns import warn_of_other_images
 from nbtoolkit.events import Event, Listener, Note, Progress
 from nbtoolkit.model.answer_tables import CHUNK_ROWS, GrowingTable, InputRow, answer_columns
 from nbtoolkit.model.generation import LEFT_OPEN, TO_CLOSE, Request, context_of
@@ -91,14 +92,15 @@ def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Liste
     """The rows of a DataFrame, or the cells of one of its columns."""
     frame = (table.to_frame(table.name or "prompt") if table.ndim == 1 else table).reset_index(drop=True)
     template = model.trained.prompt_template
+    head: list[Any] = records_of(frame.head(CHUNK_ROWS).rename(columns=str))
+    images = columns_for_model(template, head) if template and template.images and (prompt or table.ndim > 1) else ()
+    template = template if images else template and template.for_text
     has_trained_columns = table.ndim > 1 and template is not None and not template.missing_in(dict.fromkeys(frame))
     if not len(frame) or (prompt is None and has_trained_columns):
         prompts, _ = list_prompts(model, frame, progress)
     elif prompt is None and len(frame.columns) == 1:
         prompts, _ = list_prompts(model, frame.iloc[:, 0], progress)
     else:
-        trained = template.images if template else ()
-        images = columns_for_model(trained, records_of(frame.head(CHUNK_ROWS))) if trained else None
         prompts = _prompts_in(model, load_data(frame, prompt=prompt, response="", image=images), progress)
     if len(prompts) != len(table):
         raise ToolkitError(f"The {counted(len(table), 'row')} give {counted(len(prompts), 'prompt')}. Give one column.")
@@ -117,7 +119,8 @@ def _plain(cell: object) -> object:
 
 def _prompts_in(model: Model, data: Data, progress: Listener) -> list[object]:
     """Each row's prompt. Where its cells are empty it has none, whatever words a template adds to them."""
-    template = data.origin.prompt_template
+    warn_of_other_images(model.trained.prompt_template, progress, data)
+    template = data.origin.prompt_template and data.origin.prompt_template.for_text
     has_own_template = template is not None and not template.is_one_column
     prompts: list[object] = []
     for row, prompted, cells in zip(data, model.trained.prompted(data), data.source_cells, strict=True):

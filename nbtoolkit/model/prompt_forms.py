@@ -6,6 +6,7 @@ DataFrame or a Data. Strings, images and columns are written into the prompt tem
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -23,7 +24,6 @@ from nbtoolkit.data.columns import (
     find_column,
     guess_column,
     listed,
-    media_type,
     normalize_name,
 )
 from nbtoolkit.data.images import BadImage, ImageFile, is_embedded, looks_like_image
@@ -38,8 +38,10 @@ from nbtoolkit.data.messages import (
 )
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import BadRecord, as_text, is_filled
+from nbtoolkit.data.trained_columns import warn_of_other_images
 from nbtoolkit.events import Listener, Note
 from nbtoolkit.model.handle import Model
+from nbtoolkit.pretrained.processors import Processors
 
 _PROMPT_FORMS = 'a string, a conversation such as [{"role": "user", "content": "Hi"}], or a list of either'
 _TOOL_FORMS = 'a list of JSON schemas such as {"name": "tide", "parameters": {...}}, or of documented functions'
@@ -63,12 +65,15 @@ def list_prompts(model: Model, given: object, progress: Listener) -> tuple[list[
     """The prompts in what the user gave, written as in training, and whether it was a single one."""
     template = model.trained.prompt_template
     if isinstance(given, Data):
-        prompts = _rows_of(model.trained.prompted(given), template)
+        warn_of_other_images(template, progress, given)
+        prompts = _rows_of(model.trained.prompted(given), template and template.for_text)
         is_single = False
     else:
         prompts, is_single = as_list(given, template)
-        prompts = [_with_images(prompt, template) for prompt in prompts]
-    if template:
+        prompts = [_with_images(model, prompt) for prompt in prompts]
+        if template and template.images and any(_lacks_images(prompt, template) for prompt in prompts):
+            warn_of_other_images(template, progress)
+    if template := template and template.for_text:
         _warn_if_strings_lack_columns(template, prompts, progress)
         prompts = [_in_template(template, prompt) for prompt in prompts]
     return prompts, is_single
@@ -207,9 +212,10 @@ def _is_row(cells: Mapping[object, object], template: PromptTemplate) -> bool:
 def _row_or_no_prompt(row: dict[object, object], template: PromptTemplate | None) -> object:
     """A DataFrame's row, unless all the cells that its prompt is made of are empty."""
     cells = {str(name): cell for name, cell in row.items()}
-    if template and not template.missing_in(cells):
+    images = columns_for_model(template, [cells]) if template and template.images else ()
+    if template and template.for_text and (template.columns or images) and not template.missing_in(cells):
         used = [find_column(column, list(cells)) for column in template.columns + template.context]
-        cells = {name: cells[name] for name in [*used, *_image_columns(cells, template)] if name}
+        cells = {name: cells[name] for name in [*used, *images] if name}
     return row if any(map(is_filled, cells.values())) else NO_PROMPT
 
 
@@ -248,26 +254,40 @@ def _is_image(prompt: object) -> bool:
     return isinstance(prompt, os.PathLike) or is_embedded(prompt)
 
 
-def _image_columns(record: Mapping[str, object], template: PromptTemplate | None) -> list[str]:
-    """A prompt's columns of images. For a model that was trained on a table of text, they are columns like others."""
-    if template is None:
-        return [name for name in record if media_type(name) == "image" or _is_image(record[name])]
-    texts = (*template.columns, *template.context, "messages")
-    return columns_for_model(template.images, [record], texts) if template.images else []
+@functools.lru_cache(maxsize=1)
+def _takes_images(processors: Processors) -> bool:
+    try:
+        return processors.config is not None
+    except ToolkitError:
+        return False
 
 
-def _with_images(prompt: object, template: PromptTemplate | None) -> object:
+def _lacks_images(prompt: object, template: PromptTemplate) -> bool:
+    """Whether a prompt is columns without one for images, or a text that is named like an image."""
+    if isinstance(prompt, Mapping) and "messages" not in prompt and not is_message(prompt):
+        return not columns_for_model(template, [{str(name): cell for name, cell in prompt.items()}])
+    return looks_like_image(prompt)
+
+
+def _with_images(model: Model, prompt: object) -> object:
     """A bare image, or columns with images, as a conversation. Any other prompt stays as it is."""
+    template = model.trained.prompt_template
     needs_image = template is not None and not template.columns
-    if _is_image(prompt) or (needs_image and looks_like_image(prompt)):
+    has_seen = model.trained.kinds.image_size or (template and template.images)
+    names_image = has_seen and isinstance(prompt, str) and looks_like_image(prompt)
+    if _is_image(prompt) or (names_image and (needs_image or os.path.isfile(str(prompt)))):
         return asked_about([prompt], "", template)
     if not isinstance(prompt, Mapping) or is_message(prompt):
         return prompt
     record = {str(name): cell for name, cell in prompt.items()}
-    columns = _image_columns(record, template)
+    columns = columns_for_model(template, [record])
+    if columns and template and not (has_seen or _takes_images(model.processors)):
+        return prompt  # To a model of text, they are columns like others.
     images = [source for column in columns for source in image_sources(record[column])]
     others = {name: cell for name, cell in record.items() if name not in columns}
     if not images:
+        if template and not template.for_text and guess_column(PROMPTS[:2], list(others)):
+            return _row_with_images(others, [])
         if needs_image and template and not columns and others.keys().isdisjoint(("messages", "text")):
             raise ToolkitError(
                 f"The prompt has {listed(list(record))}, but the model was trained on images. "

@@ -118,7 +118,7 @@ class RunRecord:
     joins_turns: bool = False
     """Whether one conversation's examples stay side by side when shuffled. A run keeps the order that it began in."""
     some_rows_lacked_system: bool = False
-    prompt_template: dict[str, list[str]] | None = None
+    prompt_template: dict[str, list[str] | bool] | None = None
     longest_row: int | None = None
     teachers: list[str] = dataclasses.field(default_factory=list)
     model_width: int | None = None

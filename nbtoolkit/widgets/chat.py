@@ -266,7 +266,8 @@ class Chat(Panel):
     def _user_message(self, turn: Turn) -> ChatMessage:
         """The user's message with its images, in the prompt template of training."""
         template = self._model.trained.prompt_template
-        text = self._model.trained.user_message(turn.message.replace(IMAGE_MARK, ""))
+        text = turn.message.replace(IMAGE_MARK, "")
+        text = template.fill_with_text(text) if template and turn.images else self._model.trained.user_message(text)
         images = [image.to_record() for image in turn.images]
         content = template.with_marks(text, len(images)) if template else IMAGE_MARK * len(images) + text
         return say("user", content) | ({"images": images} if images else {})

@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import nbtoolkit as nbt
 from nbtoolkit.adapters.trained_adapter import TrainedAdapter
@@ -25,6 +26,7 @@ from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.readers import decoding
 from nbtoolkit.data.rows import count_overlap, find_duplicates
 from nbtoolkit.evaluation.trained_rows import TrainedRows
+from nbtoolkit.exporters.pictures import image_part
 from nbtoolkit.runs import training_rows
 
 A = {"role": "assistant", "content": "A"}
@@ -118,7 +120,7 @@ def test_a_template_of_training_goes_behind_the_images():
     worded = load_data(path, prompt="Say: {question}")
     assert load_data(path).prompted_with(None, worded.origin.prompt_template) == worded
     texts = load_data([{"question": "S", "answer": "C"}], prompt="Say: {question}")
-    assert nbt.mix([texts, worded]).origin.prompt_template == worded.origin.prompt_template
+    assert nbt.mix([texts, worded]).origin.prompt_template == replace(worded.origin.prompt_template, images_vary=True)
 
 
 def test_columns_of_text_that_are_named_like_images_stay_text():
@@ -129,6 +131,39 @@ def test_columns_of_text_that_are_named_like_images_stay_text():
     assert len(load_data([{"messages": [*parts, {"role": "user", "content": "Is <image> a tag?"}, A]}]).images) == 1
     data = load_data([{"question": "Q", "answer": "A", "page": "set/pics/1.png"}])
     assert not data.images and 'image="page" includes them' in data.origin.notes[0]
+
+
+@pytest.mark.parametrize(("column", "answer"), [("path", "label"), ("receipt", "total"), ("input", "output")])
+def test_names_of_files_are_not_a_prompt_unless_the_user_says_so(column, answer):
+    path = write("set/t.csv", f"{column},{answer}\npics/1.png,A\n")
+    assert seen(load_data(path)) == seen(load_data(path, response=answer)) == [(MARK, [1], "A")]
+    for data in (load_data(path, prompt=column), load_data(shutil.copy(path, "moved.csv"), response=answer)):
+        assert seen(data) == [("pics/1.png", [], "A")] and f'image="{column}" includes' in data.origin.notes[0]
+    assert not load_data([{"input": text, "output": "A"} for text in ("set/pics/1.png", "Q", "R")]).images
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [
+        ("seg_train/seg_train/a seg_train/seg_train/b seg_test/seg_test/a seg_pred/seg_pred", "a b"),
+        ("training_set/a training_set/b test_set/a", "a b"),
+        ("a/train b/train a/val b/val", "a b"),
+        ("a/2020 b/2020", "a b"),
+        ("a b bullet_train c test_tube", "a b bullet_train c test_tube"),
+    ],
+)
+def test_labels_and_splits_are_told_apart_at_any_depth(folders, labels):
+    for folder in folders.split():
+        draw(f"f/{folder}/x.png")
+    assert [answer for *_, answer in seen(load_data("f"))] == labels.split()
+
+
+def test_the_user_chooses_among_levels_of_folders():
+    draw("f/a/2020/x.png")
+    draw("f/b/2021/x.png")
+    with pytest.raises(ToolkitError, match=r"'folder_1'.*'folder_2'"):
+        load_data("f")
+    assert seen(load_data("f", response="folder_1")) == [(MARK, [0], "a"), (MARK, [0], "b")]
 
 
 def test_a_folder_for_each_label_is_read_without_its_test_split():
@@ -230,6 +265,20 @@ def test_a_photo_is_turned_upright(ending, orientation):
         assert np.abs(np.asarray(image.open(), float) - np.asarray(upright)).mean() < 3
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_mistyped_tag_does_not_keep_a_photo_from_being_turned(orientation):
+    photo = Image.fromarray(np.random.default_rng(0).integers(0, 255, (8, 16, 3), np.uint8))
+    tags = [struct.pack("<HHII", 274, 3, 1, orientation), struct.pack("<HHI4s", 282, 2, 3, b"72")]
+    for count in (1, 2):
+        directory = struct.pack("<IH", 8, count) + b"".join(tags[:count]) + bytes(4)
+        photo.save(f"{count}.jpg", exif=b"Exif\0\0II*\0" + directory)
+    expected = ImageOps.exif_transpose(Image.open("1.jpg"))
+    for image in map(ImageFile.of, ("2.jpg", Image.open("2.jpg").copy(), image_part("2.jpg"))):
+        assert image.size == expected.size and ImageOps.exif_transpose(image.open()).tobytes() == expected.tobytes()
+    photo.save("damaged.png", exif=b"Exif\0\0nonsense")
+    assert ImageFile.of("damaged.png").open().size == photo.size
+
+
 @pytest.mark.parametrize(
     ("mode", "colour", "ending", "expected"),
     [
@@ -281,6 +330,13 @@ def test_rows_with_one_text_differ_by_their_pictures_and_not_by_their_paths():
         assert len(held_out) >= 2 and not {image.digest for image in kept.images} & {
             image.digest for image in held_out.images
         }
+
+
+@pytest.mark.parametrize("pairs", ["01 10 23 32 45 54", "01 02 34 35 67 76", "01 10 02 20 03 30"])
+def test_rows_that_share_images_stay_on_one_side(pairs):
+    data = load_data([{"images": [f"set/pics/{one}.png" for one in pair], "label": "A"} for pair in pairs.split()])
+    for seed in range(6):
+        assert data.split(test_size=2, seed=seed)[1] in (data[:2], data[2:4], data[4:])
 
 
 def test_a_moved_folder_has_the_same_rows_and_a_replaced_picture_does_not():

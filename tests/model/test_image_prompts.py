@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 from PIL import Image
+from transformers import Idefics3Config, LlamaConfig
 
 import nbtoolkit as nbt
 from nbtoolkit import events
@@ -17,9 +18,11 @@ from nbtoolkit.data import load_data
 from nbtoolkit.data.images import without_paths
 from nbtoolkit.data.loading import load_for
 from nbtoolkit.data.prompt_files import PromptFile
-from nbtoolkit.data.trained_columns import SourceForModel
+from nbtoolkit.data.prompt_template import PromptTemplate
+from nbtoolkit.data.trained_columns import SourceForModel, rows_for_model
 from nbtoolkit.model import answer_tables, labelling
 from nbtoolkit.model.prompt_forms import NO_PROMPT, list_prompts, messages_and_tools
+from nbtoolkit.pretrained.processors import Processors
 from tests import pictures
 from tests.pipeline import trained
 
@@ -95,6 +98,67 @@ def test_a_model_without_a_template_takes_images_beside_messages_or_a_question()
     assert asked(list_prompts(prompted_as(data), given, events.ignore)[0]) == asked(data) * 3
     with pytest.raises(ToolkitError, match=r"Cannot use this prompt: the image 'b\.png' is not at"):
         list_prompts(prompted_as(data), Path("b.png"), events.ignore)
+
+
+def at_every_door(model, record, progress=events.ignore):
+    """What the model is asked by `generate`, `label` and `evaluate` for a record, its DataFrame and its file."""
+    frame = pd.DataFrame([record])
+    frame.to_csv("in.csv", index=False)
+    source = SourceForModel(lambda **options: load_for("in.csv", **options))
+    yield asked(list_prompts(model, record, progress)[0])
+    yield asked(list_prompts(model, frame, progress)[0])
+    yield asked(row.prompt for row in labelling._rows_of_table(model, frame, None, progress))
+    yield asked(row.prompt for row in labelling.rows_of_file(model, PromptFile("in.csv", {}), progress))
+    yield asked(model.trained.prompted(rows_for_model(source, model.trained.prompt_template, True, progress)))
+
+
+@pytest.mark.parametrize("image", [None, "photo_2"])
+def test_images_come_from_the_columns_of_training_in_their_order(image):
+    Image.new("RGB", (4, 4), "blue").save("b.png")
+    record = {"photo_1": "a.png", "photo_2": "b.png", "question": "Q", "answer": "A"}
+    data = load_data([record], image=image)
+    backwards = dict(reversed(record.items()))
+    notes = []
+    assert list(at_every_door(prompted_as(data), backwards, notes.append)) == [asked(data)] * 5
+    assert not any("trained on images" in note.message for note in notes)
+    rows_for_model(load_data([backwards]), data.origin.prompt_template, True, notes.append)
+    assert "these rows have them from 'photo_2'" in notes[-1].message
+
+
+def test_missing_images_are_pointed_out():
+    record = {"question": "Q", "answer": "A"}
+    model = prompted_as(load_data([record | {"photo_1": "a.png", "photo_2": "a.png"}]))
+    notes = []
+    list(at_every_door(model, record, notes.append))
+    list_prompts(model, "gone.png", notes.append)
+    assert sum("asked without any" in note.message for note in notes) == 6
+    by_name, by_path = asked(list_prompts(model, ["a.png", Path("a.png")], events.ignore)[0])
+    assert by_name == by_path
+    with pytest.raises(ToolkitError, match="Add 'photo_1'"):
+        list_prompts(model, record | {"photo_2": "a.png"}, events.ignore)
+
+
+@pytest.mark.parametrize("sees", [True, False])
+def test_a_model_that_was_tuned_on_text_takes_images_if_it_sees(sees):
+    record = {"question": "Q", "answer": "A"}
+    model = prompted_as(load_data([record], prompt="Say: {question}"))
+    (Idefics3Config() if sees else LlamaConfig()).save_pretrained("base")
+    model.processors = Processors(str(Path("base").resolve()))
+    expected = load_data([record | {"image": "a.png"} if sees else record], prompt="Say: {question}")
+    for given in (record | {"image": Image.open("a.png")}, pd.DataFrame([record | {"photo": "a.png"}])):
+        assert asked(list_prompts(model, given, events.ignore)[0]) == asked(expected)
+
+
+@pytest.mark.parametrize(("prompt", "cells"), [("Read this.", {}), ("Look: {question}", {"question": "Q"})])
+def test_a_mix_with_text_keeps_the_prompt_for_images_alone(prompt, cells):
+    records = [{"page": "a.png", "answer": "A"} | cells, {"question": "R", "answer": "B"}]
+    sets = [load_data(records[:1], image="page", prompt=prompt), load_data(records[1:])]
+    model = prompted_as(nbt.mix(sets))
+    template = model.trained.prompt_template
+    assert PromptTemplate.from_json(template.to_json()) == template
+    for record, data in zip(records, sets, strict=True):
+        assert list(at_every_door(model, record)) == [asked(data)] * 5
+    assert asked(list_prompts(model, "R", events.ignore)[0]) == asked(sets[1])
 
 
 @pytest.fixture(scope="module")

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data.columns import UnclearColumns, find_column, listed, media_type, normalize_name, quoted
 from nbtoolkit.data.images import is_embedded, looks_like_image, path_of
 from nbtoolkit.data.layouts.fields import LayoutOptions
 from nbtoolkit.data.messages import image_sources
+from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import Fields, Reading
 
 # Tables of text have such columns too, so these count only if their cells are images.
@@ -31,7 +32,7 @@ def find_image_columns(
         return ()
     as_text = options.try_layout(columns)
     answers = as_text.response.columns if as_text and as_text.response else ()
-    texts = (*as_text.prompt_columns, *answers) if as_text else ()
+    prompts = as_text.prompt_columns if as_text else ()
     embedded: list[str] = []
     in_files: list[str] = []
     doubtful: list[str] = []
@@ -40,34 +41,59 @@ def find_image_columns(
         if name in options.ignore or (options.response and column in answers):
             continue
         sources = [source for record in records for source in image_sources(record.get(column))[:1]]
-        is_sure = media_type(name) == "image" and bool(sources) and column not in texts
+        is_sure = media_type(name) == "image" and bool(sources) and column not in (*prompts, *answers)
         if _IN_METADATA_FILES.fullmatch(name) and (reading.is_image_folder or not as_text):
             is_sure = any(map(looks_like_image, sources))
-        is_likely = not as_text or _MAY_BE_IMAGES.fullmatch(name) or _IN_METADATA_FILES.fullmatch(name)
+        fills_prompt = column in prompts and 2 * sum(map(looks_like_image, sources)) > len(sources)
+        is_named_so = _MAY_BE_IMAGES.fullmatch(name) or _IN_METADATA_FILES.fullmatch(name)
+        is_likely = not as_text or is_named_so or (fills_prompt and not options.prompt)
         # A data URL is text, and a column of text may hold one without being about it.
         if any(is_embedded(source) and (is_likely or not isinstance(source, str)) for source in sources):
             embedded.append(column)
-        elif is_sure or any(_is_file(source, reading.folder) for source in sources):
-            (in_files if is_sure or is_likely else doubtful).append(column)
-    if doubtful and not (embedded or in_files) and doubtful[0] not in texts:
-        way_in = setting(f"image={quoted(doubtful[0])}") + " includes them."
-        reading.note(f"The column {doubtful[0]!r} names image files, which are not part of the rows; " + way_in)
+        elif is_sure or (is_likely and _has_file(sources, reading.folder)):
+            in_files.append(column)
+        elif fills_prompt:
+            _note_left_out(column, reading)
+        elif column not in (*prompts, *answers) and _has_file(sources, reading.folder):
+            doubtful.append(column)
+    if doubtful and not (embedded or in_files):
+        _note_left_out(doubtful[0], reading)
     if embedded or any(normalize_name(column) in ("image", "images") for column in in_files):
         in_files = [column for column in in_files if not says_where_from(column)]
     return tuple(column for column in columns if column in embedded + in_files)
 
 
 def columns_for_model(
-    trained: Sequence[str], records: Sequence[Mapping[Any, object]], texts: Sequence[str] = ()
-) -> list[str]:
-    """The columns of images for a model that sees: those `trained` on, or else any but its `texts` that look so."""
-    columns = list(dict.fromkeys(str(column) for record in records for column in record))
-    if found := [column for name in trained if (column := find_column(name, columns))]:
-        return found
-    free = [column for column in columns if not find_column(column, texts)]
+    template: PromptTemplate | None, records: Sequence[Fields], columns: Sequence[str] = ()
+) -> tuple[str, ...]:
+    """The columns of images for a trained model: those of training in their order, or else any that hold images.
+
+    `columns` are needed only where the `records` do not show them all.
+    """
+    shown = list(dict.fromkeys(column for record in records for column in record))
+    trained = {name: find_column(name, columns or shown) for name in (template.images if template else ())}
+    if template and any(trained.values()):
+        missing = [name for name, column in trained.items() if not column]
+        if missing and not template.images_vary:
+            raise ToolkitError(
+                f"The prompt has {listed(columns or shown)}, but the model was trained on images from "
+                f"{listed(template.images)}. Add {listed(missing)}, which may be empty."
+            )
+        return tuple(filter(None, trained.values()))
+
+    def is_image(source: object, column: str) -> bool:
+        """Unless training had columns of images, a string counts only under a name such as "photo", and no URL does."""
+        is_likely = trained or not isinstance(source, str)
+        is_named_so = _MAY_BE_IMAGES.fullmatch(normalize_name(column)) or media_type(column) == "image"
+        return looks_like_image(source) and bool(is_likely or (is_named_so and "://" not in str(source)))
+
+    texts = (*template.columns, *template.context) if template else ()
+    free = [column for column in shown if not find_column(column, (*texts, "messages"))]
     named = [column for column in free if media_type(column) == "image" and not says_where_from(column)]
-    cells = {column: [source for record in records for source in image_sources(record.get(column))] for column in free}
-    return named or [column for column in free if any(map(looks_like_image, cells[column]))]
+    if named and (trained or not template):
+        return tuple(named)
+    cells = ((source, column) for column in free for record in records for source in image_sources(record.get(column)))
+    return tuple(dict.fromkeys(column for source, column in cells if is_image(source, column)))
 
 
 def says_where_from(column: str) -> bool:
@@ -82,6 +108,11 @@ def _named_column(name: str, columns: list[str]) -> str:
     raise UnclearColumns(problem + f". The columns are {listed(columns)}.", columns)
 
 
-def _is_file(source: object, folder: str) -> bool:
-    """Whether a cell is the path of an image that exists."""
-    return looks_like_image(source) and os.path.isfile(path_of(str(source), folder))
+def _note_left_out(column: str, reading: Reading) -> None:
+    way_in = setting(f"image={quoted(column)}") + " includes them."
+    reading.note(f"The column {column!r} names image files, whose pictures are not part of the rows; " + way_in)
+
+
+def _has_file(sources: Sequence[object], folder: str) -> bool:
+    """Whether one of these cells is the path of an image that exists."""
+    return any(looks_like_image(source) and os.path.isfile(path_of(str(source), folder)) for source in sources)

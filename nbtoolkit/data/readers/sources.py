@@ -21,7 +21,7 @@ from nbtoolkit.data.columns import listed
 from nbtoolkit.data.images import IMAGE_ENDINGS
 from nbtoolkit.data.readers.decoding import bounded_lines, open_text
 from nbtoolkit.data.readers.documents import document_records, read_json, read_yaml
-from nbtoolkit.data.readers.image_folders import held_out_folders, read_labelled, without_held_out
+from nbtoolkit.data.readers.image_folders import HELD_OUT, TRAINING, held_out_folders, read_labelled, without_held_out
 from nbtoolkit.data.readers.tables import is_header_line, read_delimited
 from nbtoolkit.data.readers.typed_tables import (
     arrow_rows,
@@ -50,8 +50,6 @@ NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|attribution|changelog)(\.(.*\.)?(md|txt|rst))?$|dataset_infos?\.json$", re.IGNORECASE
 )
 _LIST_OF_LABELS = ("labels.txt", "classes.txt")
-_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # The builders of `datasets` whose files our readers can read, and the options with which they would read otherwise.
@@ -243,8 +241,8 @@ def _training_files(folder: Path, all_files: list[Path], reading: Reading) -> li
     files = [file for file in all_files if _has_reader(file)]
     if _has_tables(files):
         files = [file for file in files if _ending(file) != ".md"]  # Beside tables, Markdown is their documentation.
-    if any(_TRAINING.search(str(file)) for file in files):
-        files = [file for file in files if _TRAINING.search(str(file)) or not _HELD_OUT.search(str(file))]
+    if any(TRAINING.search(str(file)) for file in files):
+        files = [file for file in files if TRAINING.search(str(file)) or not HELD_OUT.search(str(file))]
     if not files:
         raise ToolkitError(f"There is no data file in the folder {folder}. {_READABLE_KINDS}")
     texts = [str(file) for file in files if _ending(file) == ".txt"]
