@@ -85,7 +85,7 @@ def trl(plan: nbt.Plan, data: nbt.Data, rows_at_once: int) -> tuple[list[float],
 def run_side(args: argparse.Namespace) -> None:
     data = nbt.load_data(args.data, progress=None)[: args.rows]
     with tempfile.TemporaryDirectory() as scratch:
-        fields = {"image_size": args.image_size, "train_vision": args.train_vision, "epochs": args.epochs}
+        fields = {"image_size": args.image_size or "auto", "train_vision": args.train_vision, "epochs": args.epochs}
         recipe = nbt.Recipe(args.model, batch_size=_ROWS_A_STEP, shuffle=False, output_dir=scratch, **fields)
         plan = nbt.plan(recipe, data, progress=None)
         with hardware.PeakMeter(plan.device) as meter:
