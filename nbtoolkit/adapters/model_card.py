@@ -83,7 +83,7 @@ def _how_to_prompt(trained: TrainedAdapter, supplies_system: bool) -> list[str]:
     if trained.worded_template and trained.prompt_template:
         own_text = ", with your own text in place of each `{column}`" if trained.prompt_template.columns else ""
         paragraphs.append(
-            f"Write each user's message in the prompt template above{own_text}, "
+            f"Write {trained.templated_messages} in the prompt template above{own_text}, "
             "as in training. The chat template does not do that for you; `nbtoolkit.generate` does it for an adapter."
         )
     if trained.prompt_template and trained.prompt_template.context:

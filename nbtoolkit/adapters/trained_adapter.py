@@ -149,6 +149,12 @@ class TrainedAdapter:
         template = self.prompt_template
         return str(template) if template and not template.is_one_column else None
 
+    @property
+    def templated_messages(self) -> str:
+        """In words, which messages go into the prompt template. After a `mix`, those without an image may not."""
+        only_with_images = self.prompt_template and self.prompt_template.only_with_images
+        return "each user's message with an image" if only_with_images else "each user's message"
+
     def card_facts(self) -> dict[str, object]:
         """What a model card says of the rows, and of how to prompt as in training. None means nothing to say."""
         template = self.prompt_template

@@ -240,7 +240,7 @@ def _say_how_to_prompt(source: ExportSource, format: str, progress: Listener) ->
     progress(
         Note(
             f"The model was trained on prompts of the form {one_line(template)}. {programs} do not fill that "
-            f"template: write each message so{own_text}."
+            f"template: write {source.trained.templated_messages} so{own_text}."
         )
     )
 

@@ -1,6 +1,8 @@
 """Images as prompts: each way to give one becomes the message that training had."""
 
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ from transformers import Idefics3Config, LlamaConfig
 
 import nbtoolkit as nbt
 from nbtoolkit import events
+from nbtoolkit.adapters.model_card import model_card
 from nbtoolkit.adapters.trained_adapter import TrainedAdapter
 from nbtoolkit.cli import main
 from nbtoolkit.common.errors import AlreadyExists, ToolkitError
@@ -159,6 +162,17 @@ def test_a_mix_with_text_keeps_the_prompt_for_images_alone(prompt, cells):
     for record, data in zip(records, sets, strict=True):
         assert list(at_every_door(model, record)) == [asked(data)] * 5
     assert asked(list_prompts(model, "R", events.ignore)[0]) == asked(sets[1])
+
+
+def test_the_stored_template_of_a_mix_stays_with_the_images_and_the_card_says_so():
+    stored = json.loads(Path(__file__).with_name("mixed_prompt_format_3.json").read_bytes())
+    adapter = TrainedAdapter(prompt_template=PromptTemplate.from_json(stored))
+    assert adapter.prompt_template.to_json() == stored
+    assert adapter.user_message("") == "" and adapter.prompt_template.fill_with_text("") == "Read this."
+    unmixed = TrainedAdapter(prompt_template=replace(adapter.prompt_template, only_with_images=False))
+    options = {"library": "peft", "tags": [], "base": "a/b", "facts": {}, "loader": None, "supplies_system": False}
+    assert "each user's message with an image in the" in model_card("A", trained=adapter, **options)
+    assert "each user's message in the" in model_card("A", trained=unmixed, **options)
 
 
 @pytest.fixture(scope="module")
