@@ -77,6 +77,7 @@ class Plan:
     """How a Recipe will be trained on one Machine, whether it fits in memory, and how long it takes. `plan` makes one.
 
     Every Recipe field is an attribute, with its resolved value: ``plan.dtype`` is never "auto".
+    `image_size` is resolved only for rows with images.
 
     >>> plan = nbt.plan(recipe, data)
     >>> plan.fits, plan.dtype, plan.reasons["dtype"], plan.memory.peak_bytes

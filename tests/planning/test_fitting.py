@@ -43,6 +43,8 @@ def test_a_7b_model_on_each_machine(plan_7b, machine, fields, expected):
 def test_every_auto_is_resolved_with_a_reason(plan_7b, machine):
     plan = plan_7b(machine)
     automatic = [field.name for field in dataclasses.fields(nbt.Recipe) if field.default == "auto"]
+    automatic.remove("image_size")
+    assert "image_size" not in plan.reasons  # Rows of text have no size to choose.
     assert all(getattr(plan, name) != "auto" and plan.reasons[name].endswith(".") for name in automatic)
     assert json.loads(json.dumps(plan.to_dict()))["memory"]["peak_bytes"] == plan.memory.peak_bytes
     assert plan.verdict in repr(plan) and "Weights" in plan._repr_html_()

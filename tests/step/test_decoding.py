@@ -7,7 +7,7 @@ import torch
 
 import nbtoolkit as nbt
 from nbtoolkit.pretrained.families import FAMILIES
-from nbtoolkit.step.decoding import decode
+from nbtoolkit.step.decoding import decode, prompt_row
 from tests.pipeline import assert_stock, with_random_adapter
 from tests.tiny import FAST_FAMILIES
 
@@ -24,7 +24,7 @@ def decoded_logits(model, each_token=lambda: None):
         return tokens[len(seen) - 1, None]
 
     with model.computing() as stepper, stepper.installed():
-        decode(stepper, [PROMPT], pick, lambda row, token: len(seen) < NEW_TOKENS)
+        decode(stepper, [prompt_row(PROMPT)], pick, lambda row, token: len(seen) < NEW_TOKENS)
     return torch.stack(seen), torch.tensor([*PROMPT, *tokens[:-1]])
 
 

@@ -13,7 +13,7 @@ from nbtoolkit.data import Row
 from nbtoolkit.hardware.trials import trial_names
 from nbtoolkit.step import recurrence, trial_child
 from nbtoolkit.step.batches import Packer
-from nbtoolkit.step.decoding import decode
+from nbtoolkit.step.decoding import decode, prompt_row
 from nbtoolkit.step.recurrence import PackedRecurrence, ScanInputs
 from tests.devices import DEVICES
 from tests.hardware.fakes import card
@@ -95,7 +95,7 @@ def test_decoding_goes_on_from_each_prompts_own_state(tiny_model, family, device
 
     with model.computing() as stepper, stepper.installed():
         stepper.micro_batch_tokens = 14
-        decode(stepper, prompts, pick, lambda row, token: len(seen[row]) < lengths[row])
+        decode(stepper, list(map(prompt_row, prompts)), pick, lambda row, token: len(seen[row]) < lengths[row])
     for row, prompt in enumerate(prompts):
         ids = torch.tensor([prompt + [20 + row] * (lengths[row] - 1)], device=device)
         with torch.no_grad():
