@@ -110,6 +110,11 @@ def release_cached(device: str) -> None:
             device_module(device).empty_cache()
             if empty_pinned_cache := getattr(torch._C, "_host_emptyCache", None):  # CUDA builds only
                 empty_pinned_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the system the freed RAM that glibc keeps, also that between blocks which are in use."""
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
         if hasattr(libc, "malloc_trim"):  # glibc only

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.libraries import without_hub_kernels
 from nbtoolkit.data.chat.image_tokens import PlacedImage
+from nbtoolkit.hardware.memory import trim_heap
 from nbtoolkit.planning import Plan
 from nbtoolkit.planning.vision import FEATURE_BUDGET
 from nbtoolkit.pretrained import hub, modules
@@ -53,7 +54,7 @@ class Tower:
     def features(self, image: PlacedImage) -> Tensor:
         """(tokens, 1 + layers, hidden size): the image's embeddings, and what is added after the first layers."""
         if self._is_trained:
-            return self._computed(image)
+            return self._computed_with_adapter(image)
         if image.digest in self._kept:
             return self._kept[image.digest][1].to(self._device)
         with torch.no_grad():
@@ -104,6 +105,17 @@ class Tower:
                 modules.hide(model, name)
                 part.eval()
         self._is_trained = False
+
+    def _computed_with_adapter(self, image: PlacedImage) -> Tensor:
+        """Compute the features. On a CPU, trim the heap after the forward pass and before the backward pass.
+
+        The layers' checkpoints pin the freed tensors between them, which would take several times their own RAM.
+        """
+        features = self._computed(image)
+        if features.is_cpu and features.requires_grad:
+            trim_heap()
+            features.register_hook(lambda gradient: trim_heap())
+        return features
 
     def _computed(self, image: PlacedImage) -> Tensor:
         whole = self.load()

@@ -173,6 +173,15 @@ def test_what_cannot_work_is_refused_with_the_reason(seeing_model, tiny_model):
         nbt.generate(loaded(tiny_model()), data[0], progress=None)
 
 
+@pytest.mark.parametrize(("train_vision", "trims"), [(False, 0), (True, 6)])
+def test_only_a_trained_tower_trims_the_heap_around_each_image(seeing_model, monkeypatch, train_vision, trims):
+    calls = []
+    monkeypatch.setattr(tower, "trim_heap", lambda: calls.append(None))
+    fields = {"device": "cpu", "train_vision": train_vision, "max_steps": 1, "batch_size": 3, "verify": False}
+    trained(seeing_model(), data=colour_pictures(), **fields)
+    assert len(calls) == trims
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_ways_of_saving_memory_change_no_loss(seeing_model, device):
     data = colour_pictures(4)
