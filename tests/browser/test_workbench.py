@@ -425,6 +425,7 @@ def test_two_notebooks_in_one_folder_keep_their_own_settings(bench):
 def test_a_teacher_makes_the_rows(bench):
     bench.open("Data")
     bench.control("No rows yet? Have a larger model make them").check()
+    expect(bench.button("Make the rows")).to_be_visible()  # Until then, the last upload button is that of the data.
     bench.upload("ferries.md", "# Ferries\n" + " ".join(f"The ferry to pier {n} is late." for n in range(4)))
     bench.shows("Uploaded ferries.md")
     with serving(teacher) as server:
