@@ -314,6 +314,7 @@ def test_the_picked_run_is_the_one_in_the_chat_the_export_and_the_code(bench):
 
 def test_a_file_is_labelled_with_the_confidence_and_downloaded(bench):
     bench.click("Next: Label a file")
+    expect(bench.heading("Label a file").locator(".fa-caret-down")).to_have_count(1)
     bench.upload("new.csv", "id,note,question\n1,a,3: what colour is grass?\n2,b,\n3,c,4: what colour is coal?\n")
     bench.shows("The first rows of new.csv")
     bench.choose("Prompt", "question")
