@@ -173,6 +173,8 @@ def test_a_share_or_a_test_file_is_held_out_and_no_preview_goes_stale(bench):
     bench.shows("<|im_start|>assistant")
     bench.enter("System prompt", "Name a colour.")
     bench.lacks("<|im_start|>assistant")
+    bench.shows('System prompt "Name a colour."')
+    bench.page.wait_for_timeout(500)  # The lines above the buttons still move, and the next click could miss.
 
 
 def test_next_brings_its_step_into_view_after_a_long_one(bench):
