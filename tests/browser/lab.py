@@ -31,6 +31,27 @@ _RUN = """([index, command]) => {
     jupyterapp.commands.execute(command).finally(() => { window.cellIsDone = true; });
 }"""
 _READY = "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+# Keeps the ids of the widgets' messages that the kernel has not finished with, and the time of the last change to them.
+_FOLLOW_WIDGET_MESSAGES = """() => {
+    const {kernel} = jupyterapp.shell.currentWidget.sessionContext.session;
+    const messages = window.widgetMessages = {unanswered: new Set(), changedAt: 0, quietFrames: 0};
+    kernel.anyMessage.connect((_, {msg: {header, parent_header, content}, direction}) => {
+        if (direction === "send" && header.msg_type === "comm_msg")
+            messages.unanswered.add(header.msg_id);
+        else if (content.execution_state !== "idle" || !messages.unanswered.delete(parent_header.msg_id))
+            return;
+        messages.changedAt = performance.now();
+        messages.quietFrames = 0;
+    });
+    // A restart, or an upload that is too large, drops the connection and the answers with it.
+    kernel.connectionStatusChanged.connect(() => messages.unanswered.clear());
+}"""
+# The Workbench scrolls 100 ms after an answer. Counting frames lets a slow page draw what it has received.
+_SETTLED = """() => {
+    const isQuiet = !widgetMessages.unanswered.size && performance.now() - widgetMessages.changedAt > 150;
+    widgetMessages.quietFrames = isQuiet ? widgetMessages.quietFrames + 1 : 0;
+    return widgetMessages.quietFrames > 3;
+}"""
 
 
 class Notebook:
@@ -48,6 +69,13 @@ class Notebook:
     def shows(self, name, text):
         """Wait until the cell's output has this text where a reader sees it."""
         expect(self.output(name)).to_contain_text(text, use_inner_text=True)
+
+    def settle(self):
+        """Wait until the kernel has answered every click and entry, as a person does before the next one.
+
+        A late answer moves the button that is about to be clicked, or rewrites the box that is being filled.
+        """
+        self.page.wait_for_function(_SETTLED, polling="raf")
 
     def enter(self, name, label, text):
         box = self.output(name).get_by_label(label, exact=True)
@@ -96,6 +124,7 @@ def _opened(browser, address, path, cells, viewport):
     page.set_default_timeout(PATIENCE)
     page.goto(address.format(path.name))
     page.wait_for_function(_READY)
+    page.evaluate(_FOLLOW_WIDGET_MESSAGES)
     opened = Notebook(page, cells, path, address)
     if page.locator("#filebrowser").is_visible():
         opened.command("application:toggle-left-area")

@@ -36,11 +36,14 @@ ADVICE_IN_CODE = re.compile(r"overwrite=|resume=|force=|run\.(stop|wait)|eval_da
 
 
 class Bench:
+    """A Workbench on a page. Before it looks for a button, a control or a link, it lets the page settle."""
+
     def __init__(self, notebook):
         self.notebook, self.page, self.folder = notebook, notebook.page, notebook.path.parent
         self.area = notebook.output("bench").locator(".jupyter-widgets").first
 
     def button(self, label):
+        self.notebook.settle()
         return self.area.get_by_role("button", name=re.compile(rf"^\W*{label}$")).locator("visible=true")
 
     def click(self, label):
@@ -56,11 +59,13 @@ class Bench:
         expect(heading.locator(".fa-caret-down")).to_have_count(1)
 
     def control(self, label):
+        self.notebook.settle()
         return self.area.get_by_label(label, exact=True).locator("visible=true")
 
     def enter(self, label, text):
-        self.control(label).fill(text)
-        self.control(label).press("Tab" if label == "System prompt" else "Enter")
+        box = self.control(label)
+        box.fill(text)
+        box.press("Tab" if label == "System prompt" else "Enter")
 
     def choose(self, label, start):
         option = self.control(label).locator(
@@ -78,6 +83,7 @@ class Bench:
 
     def download(self, label):
         """Click a link, and give the file as the browser saved it."""
+        self.notebook.settle()
         with self.page.expect_download() as started:
             self.area.get_by_role("link", name=re.compile(f"^Download {label}$")).locator("visible=true").click()
         path = self.folder.with_name("downloaded") / started.value.suggested_filename
@@ -105,6 +111,7 @@ class Bench:
         assert not ADVICE_IN_CODE.search(self.area.inner_text().partition("import nbtoolkit")[0])
 
     def lacks(self, text):
+        self.notebook.settle()
         expect(self.area).not_to_contain_text(text, use_inner_text=True)
 
     def runs(self):
@@ -153,6 +160,7 @@ def test_the_audit_names_the_lines_and_drops_the_ticked_rows(bench):
     bench.click("Check the data")
     bench.shows(re.compile(r"2 duplicates of another row.*line 42.*line 43", re.DOTALL))
     assert {"42", "43"} < {row["line"] for row in bench.downloaded_rows("the findings")}
+    bench.notebook.settle()
     bench.area.get_by_label("Drop the copies").check()
     bench.shows("Dropped 2 of 42 rows")
     bench.enter("But keep lines", "43")
@@ -174,7 +182,6 @@ def test_a_share_or_a_test_file_is_held_out_and_no_preview_goes_stale(bench):
     bench.enter("System prompt", "Name a colour.")
     bench.lacks("<|im_start|>assistant")
     bench.shows('System prompt "Name a colour."')
-    bench.page.wait_for_timeout(500)  # The lines above the buttons still move, and the next click could miss.
 
 
 def test_next_brings_its_step_into_view_after_a_long_one(bench):
@@ -309,14 +316,13 @@ def test_the_picked_run_is_the_one_in_the_chat_the_export_and_the_code(bench):
     bench.click("Open the chat")
     bench.enter("Max new tokens", "4")
     bench.control("Message").fill("3: what colour is grass?")
-    bench.page.wait_for_timeout(300)
+    bench.notebook.settle()
     bench.page.keyboard.press("Enter")
     bench.shows(re.compile(r"Tuned\s*green"))
 
 
 def test_a_file_is_labelled_with_the_confidence_and_downloaded(bench):
     bench.click("Next: Label a file")
-    expect(bench.heading("Label a file").locator(".fa-caret-down")).to_have_count(1)
     bench.upload("new.csv", "id,note,question\n1,a,3: what colour is grass?\n2,b,\n3,c,4: what colour is coal?\n")
     bench.shows("The first rows of new.csv")
     bench.choose("Prompt", "question")
@@ -428,7 +434,6 @@ def test_two_notebooks_in_one_folder_keep_their_own_settings(bench):
 def test_a_teacher_makes_the_rows(bench):
     bench.open("Data")
     bench.control("No rows yet? Have a larger model make them").check()
-    expect(bench.button("Make the rows")).to_be_visible()  # Until then, the last upload button is that of the data.
     bench.upload("ferries.md", "# Ferries\n" + " ".join(f"The ferry to pier {n} is late." for n in range(4)))
     bench.shows("Uploaded ferries.md")
     with serving(teacher) as server:
