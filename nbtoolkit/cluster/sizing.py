@@ -78,15 +78,20 @@ def node_for(machine: Machine | PathLike, processes: int, ram_bytes: int | None)
 
 
 def size_for_scheduler(
-    spec: JobSpec, progress: Listener, machine: Machine | PathLike | None, ranks: Ranks, ram_bytes: int | None
+    spec: JobSpec,
+    progress: Listener,
+    machine: Machine | PathLike | None,
+    ranks: Ranks,
+    ram_bytes: int | None,
+    ram_option: str = setting("memory"),
 ) -> Sizing:
-    """Plan a job whose scheduler gives each process a card. `ram_bytes` is the RAM that the user asks for."""
+    """Plan a job whose scheduler gives each process a card. The user has asked for `ram_bytes` with `ram_option`."""
     ranks = dataclasses.replace(ranks, is_job=True, reserve_cards=True)
     like = _LARGE_CARD if machine is None else machine
 
     def way_out(planning: Planning) -> str:
         fits_with_more = ram_bytes and planning(node_for(like, ranks.per_node, None), ranks).fits
-        return " Without " + setting("memory") + ", the job asks for the RAM that it needs." if fits_with_more else ""
+        return " Without " + ram_option + ", the job asks for the RAM that it needs." if fits_with_more else ""
 
     node = node_for(like, ranks.per_node, ram_bytes)
     is_known = machine is not None or (spec.recipe.device == "cpu" and ram_bytes is not None)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from nbtoolkit.cluster.jobs import ENTRY, ClusterJob, JobSpec, in_minutes, matching, real_path, run_client, write_job
 from nbtoolkit.cluster.sizing import size_for_scheduler
-from nbtoolkit.common.errors import count, refused
+from nbtoolkit.common.errors import ToolkitError, count, refused
 from nbtoolkit.common.files import PathLike
+from nbtoolkit.common.messages import joined, setting
 from nbtoolkit.events import Listener
 from nbtoolkit.hardware import Machine
 from nbtoolkit.planning import Ranks
@@ -21,6 +22,7 @@ from nbtoolkit.planning import Ranks
 _CORES_PER_PROCESS = 7  # LUMI's 56 usable cores over its 8 GPUs.
 # How long before the time limit the run is told to save and stop, unless that is over half of the limit.
 _SAVING_SECONDS = 300
+_SIZE = r"\d+[KMGT]?"
 _BODY = """
 set -eo pipefail
 cd {folder}
@@ -73,7 +75,7 @@ def start(
         "ntasks-per-node": 1,
         "gpus-per-node": None if spec.recipe.device == "cpu" else processes,
         "cpus-per-task": cpus,
-        "mem": None if memory is None else matching("memory", memory, r"\d+[KMGT]?", "a size such as '480G'"),
+        "mem": None if memory is None else matching("memory", memory, _SIZE, "a size such as '480G'"),
         "time": f"{minutes // 60}:{minutes % 60:02}:00",
         "account": None if account is None else _checked_name("account", account),
         "partition": None if partition is None else _checked_name("partition", partition),
@@ -85,9 +87,10 @@ def start(
     interpreter = _as_texts("python", python)
     if not interpreter or "" in interpreter:
         raise refused("python", python, "an interpreter's path, or the words of a command that starts one")
-    sizing = size_for_scheduler(spec, progress, machine, Ranks(processes, nodes), _in_bytes(memory))
-    # Slurm takes only one of --mem, --mem-per-cpu and --mem-per-gpu.
-    if sizing.plan and memory is None and not any(re.match(r"--mem(=|-per-)", option) for option in further_options):
+    request = _ram_request(memory, further_options, cpus=cpus, gpus=processes)
+    ranks = Ranks(processes, nodes)
+    sizing = size_for_scheduler(spec, progress, machine, ranks, request.node_bytes, request.option)
+    if sizing.plan and not request.option:
         settings["mem"] = f"{sizing.ram_gib}G"
     sbatch_options = [f"--{key}={value}" for key, value in settings.items() if value is not None] + further_options
 
@@ -106,12 +109,32 @@ def start(
     return ClusterJob("slurm", path.parent.name, path, _submit, advice, sizing.summary, sizing.plan)
 
 
-def _in_bytes(memory: str | None) -> int | None:
-    """A value of --mem, which counts MiB unless it has a unit. None for 0, which asks for all of a node's."""
-    if memory is None:
-        return None
-    number, unit = (memory, "M") if memory.isdigit() else (memory[:-1], memory[-1])
-    return int(number) << 10 * (1 + "KMGT".index(unit)) or None
+class _RamRequest(NamedTuple):
+    option: str = ""
+    """How the user asked for the RAM. Empty if they did not."""
+    node_bytes: int | None = None
+    """None also for a size of 0, which asks for all of a node's."""
+
+
+def _ram_request(memory: str | None, directives: Sequence[str], *, cpus: int, gpus: int) -> _RamRequest:
+    """The RAM that `memory` or a directive gives each node."""
+    shares = {"--mem": 1, "--mem-per-cpu": cpus, "--mem-per-gpu": gpus}
+    requests = [] if memory is None else [_RamRequest(setting("memory"), _in_bytes(memory) or None)]
+    for directive in directives:
+        option, _, size = directive.partition("=")
+        if option in shares:
+            size = matching(option, size.upper().removesuffix("B"), _SIZE, "a size such as '60G'")
+            requests.append(_RamRequest(f"the directive {option}", shares[option] * _in_bytes(size) or None))
+    if len(requests) > 1:
+        both = joined(" and ", [request.option for request in requests])
+        raise ToolkitError("Slurm takes one request for RAM, but the job has " + both + ". Keep one of them.")
+    return requests[0] if requests else _RamRequest()
+
+
+def _in_bytes(size: str) -> int:
+    """A size as Slurm writes it, which counts MiB unless it has a unit."""
+    number, unit = (size, "M") if size.isdigit() else (size[:-1], size[-1])
+    return int(number) << 10 * (1 + "KMGT".index(unit))
 
 
 def _checked_name(option: str, value: object) -> str:

@@ -69,8 +69,21 @@ def test_a_node_that_is_known_bounds_the_request(write, large):
         write("slurm", large, processes=8, machine=node)
     with pytest.raises(nbt.ToolkitError, match="Pass vendor='amd'"):
         write("kubeflow", large, processes=8, machine="lumi-mi250x")
-    job = write("slurm", large, processes=4, machine=node, directives=["--mem-per-gpu=8G"])
-    assert "--mem=" not in job.path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("option", "too_little", "enough"),
+    [("--mem", "2g", "40G"), ("--mem-per-gpu", "512", "10GB"), ("--mem-per-cpu", "256M", "5G")],
+)
+def test_ram_in_a_slurm_directive_is_planned_with(write, large, option, too_little, enough):
+    options = {"processes": 4, "cpus": 8, "machine": "A100-40GB"}
+    job = write("slurm", large, directives=[f"{option}={enough}"], **options)
+    assert job.plan.machine.cpu.total_bytes == 40 * 2**30
+    assert re.findall(r"--mem\S*", job.path.read_text()) == [f"{option}={enough}"]
+    with pytest.raises(nbt.ToolkitError, match=rf"(?s)in place of 2\.0 GiB.*Without the directive {option},"):
+        write("slurm", large, directives=[f"{option}={too_little}"], **options)
+    with pytest.raises(nbt.ToolkitError, match=f"has memory and the directive {option}. Keep one"):
+        write("slurm", large, directives=[f"{option}={enough}"], memory="64G", **options)
 
 
 def test_unknown_cards_are_told_what_they_must_have(write, large):
