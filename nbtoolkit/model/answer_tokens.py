@@ -189,7 +189,7 @@ def _generate_with_transformers(stepper: Stepper, prompts: list[Row], answers: _
 
     `answers` picks each token and ends each row, as it does for `decode`, so that both give the same answers.
     """
-    from transformers import GenerationConfig
+    from transformers import GenerationConfig, LogitsProcessor
 
     padded, is_real = padded_on_the_left(prompts)
     input_ids = torch.tensor(padded, device=stepper.device)
@@ -201,9 +201,10 @@ def _generate_with_transformers(stepper: Stepper, prompts: list[Row], answers: _
         seeing = images.in_generate(stepper.backbone)
     is_done = [False] * len(prompts)
 
-    def allow_only_picked_tokens(tokens: Tensor, logits: Tensor) -> Tensor:
-        picked = answers.pick(logits, range(len(prompts)))
-        return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
+    class OnlyPickedTokens(LogitsProcessor):
+        def __call__(self, tokens: Tensor, logits: Tensor) -> Tensor:
+            picked = answers.pick(logits, range(len(prompts)))
+            return torch.full_like(logits, -torch.inf).scatter_(1, picked[:, None], 0)
 
     def take_last_tokens(tokens: Tensor, logits: Tensor, **_: object) -> Tensor:
         for row, token in enumerate(tokens[:, -1].tolist()):
@@ -219,7 +220,7 @@ def _generate_with_transformers(stepper: Stepper, prompts: list[Row], answers: _
             attention_mask=torch.tensor(is_real, dtype=torch.long, device=stepper.device),
             max_new_tokens=context - padded.shape[1],
             use_cache=True,
-            logits_processor=[allow_only_picked_tokens],
+            logits_processor=[OnlyPickedTokens()],
             stopping_criteria=[take_last_tokens],
         )
 
