@@ -29,7 +29,8 @@ from nbtoolkit.step.options import SpeedUps, StepOptions
 
 # The least and the most that a run takes, as multiples of the estimate, by where the speed comes from.
 _MEASURED = (0.85, 1.2)
-_TRIED = (0.75, 1.35)
+# A trial's numbers stay in the processor's cache, and it lacks a run's first steps, which grow the heap.
+_TRIED = (0.75, 1.7)
 _TRIED_WHILE_BUSY = (0.4, 1.7)
 _PUBLISHED = (0.65, 1.7)
 _GUESSED = (0.4, 2.5)
