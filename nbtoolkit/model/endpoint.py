@@ -41,6 +41,9 @@ _REQUEST_TIMEOUT = 408
 _FAILURES_IN_A_ROW = 8
 # A shorter key, such as the "EMPTY" of vLLM's examples, may be a word of an answer.
 _SHORTEST_SECRET = 12
+# The values of finish_reason by which servers say that an answer ran out of tokens, or that they broke it off.
+_OUT_OF_TOKENS = ("length", "model_length", "max_tokens")
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
 _POLL_SECONDS = 0.05
 # Some services take a schema as a hint. A teacher's reply is still of use if it breaks only these of its rules.
 _MINOR_RULES = ("minItems", "maxItems", "additionalProperties")
@@ -287,8 +290,9 @@ class _Session:
             problem = f"Cannot reach {url}: {cause}. Check the address, and that the server runs."
         except openai.APIStatusError as error:
             # OpenAI's reasoning models refuse these fields, and name the one at fault.
-            if error.param in body.keys() & {"max_tokens", "temperature", "top_p"} and "unsupported" in str(error.code):
-                self.refused_fields.add(str(error.param))
+            field = str(error.param)
+            if field in body.keys() & {"max_tokens", "temperature", "top_p"} and "unsupported" in str(error.code):
+                self.refused_fields.add(field)
                 return await self._answer(client, query)
             problem = self._explained(error)
             if error.status_code in _REJECTIONS:
@@ -315,7 +319,7 @@ class _Session:
     def _read(self, reply: str, schema: JsonObject | None) -> Answer:
         """The answer in a server's reply. Under a schema, it fits or was cut."""
         if len(self._key) >= _SHORTEST_SECRET:
-            reply = reply.replace(self._key, "[key]")
+            reply = self._without_key(reply)
         try:
             # Half a character could not be saved.
             choice = json.loads(to_json(json.loads(reply)["choices"][0]).encode(errors="replace"))
@@ -329,8 +333,11 @@ class _Session:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = f"{self._endpoint.url} is no OpenAI-style API: it replied {self._quoted(reply)!r}."
             return NoAnswer(problem + " Check the address, which usually ends in /v1.")
-        was_cut = choice.get("finish_reason") == "length"
-        was_refused = choice.get("finish_reason") == "content_filter" or bool(message.get("refusal"))
+        finish_reason = str(choice.get("finish_reason")).lower()
+        if finish_reason in _BROKEN_OFF:
+            return NoAnswer(f"{self._endpoint.url} broke an answer off, with the finish_reason {finish_reason!r}.")
+        was_cut = finish_reason in _OUT_OF_TOKENS
+        was_refused = finish_reason == "content_filter" or bool(message.get("refusal"))
         if was_refused:
             content = ""
         elif schema is not None:
@@ -365,8 +372,16 @@ class _Session:
 
     def _quoted(self, said: object) -> str:
         """What a server or the client said, on one short line and without the key."""
-        words = str(said).replace(self._key, "[key]") if self._key else str(said)
+        words = self._without_key(str(said)) if self._key else str(said)
         return shortened("".join(filter(str.isprintable, " ".join(words.split()))), width=300).rstrip(".")
+
+    def _without_key(self, text: str) -> str:
+        """Blank the key, also where JSON has escaped some of its characters."""
+        spellings = (
+            one if one.isalnum() else rf"(?:\\{{0,3}}{re.escape(one)}|\\{{1,2}}u(?i:{ord(one):04x}))"
+            for one in self._key
+        )
+        return re.sub("".join(spellings), "[key]", text)
 
 
 def _fits(content: str, schema: JsonObject, waived_rules: Sequence[str]) -> bool:

@@ -193,3 +193,24 @@ def test_a_model_is_a_teacher_whose_answers_hold_for_its_own_weights(tiny_model)
     with model.reserved("training"):
         assert ask(Teacher(model, "runs"), ["a", "b"], manner=Manner(CITY)) == answers[:2]
     assert Teacher(pipeline.with_random_adapter(tiny_model()), "runs").digest != Teacher(model, "runs").digest
+
+
+@pytest.mark.parametrize("escapes", [{"/": "\\/"}, {"+": "\\u002B"}])
+def test_a_key_that_json_has_escaped_is_blanked_too(monkeypatch, escapes):
+    monkeypatch.setenv("MY_KEY", "abc/DEF+ghi/1234567890=")
+
+    def echo(asked):
+        return Raw(200, json.dumps(completion(asked.headers["authorization"]).body).translate(str.maketrans(escapes)))
+
+    with serving(echo) as server:
+        assert ask(Teacher(server.endpoint(key_variable="MY_KEY"), None), ["a"]) == ["Bearer [key]"]
+
+
+def test_an_answer_that_the_server_broke_off_is_neither_whole_nor_kept():
+    odd_refusal = Raw(400, {"error": {"message": "bad", "param": ["x"]}})
+    with serving(lambda asked: odd_refusal if asked.prompt == "odd" else completion("Half", asked.prompt)) as server:
+        reasons = ["stop", "model_length", "abort", "error", "odd"]
+        whole, cut, *failed = ask(Teacher(server.endpoint(), "runs"), reasons)
+        assert not whole.was_cut and cut.was_cut and all(isinstance(answer, NoAnswer) for answer in failed)
+        server.reply = lambda asked: "mended"
+        assert ask(Teacher(server.endpoint(), "runs"), reasons)[2:] == ["mended"] * 3
