@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageSequence
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.files import staged
@@ -285,6 +285,8 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
             width, height = image.size
             if width * height > MOST_PIXELS:
                 raise too_large
+            if _has_pages(image):
+                raise BadImage(f"{name} has several pages (save each as an image of its own)")
             image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size.
             image.load()
             if image.format == "TIFF":  # Loading has turned it.
@@ -294,8 +296,17 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
         raise too_large from None
     except Image.UnidentifiedImageError:
         raise BadImage(f"{name} is in none of the formats {', '.join(_FORMATS)} (save it as one of them)") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, TypeError, EOFError) as error:
         raise BadImage(f"{name} cannot be read ({error})") from None
+
+
+def _has_pages(image: Image.Image) -> bool:
+    """Whether it is a TIFF file of several pages. A smaller copy of the same picture is no page."""
+    if image.format != "TIFF" or not getattr(image, "is_animated", False):
+        return False
+    is_page = [not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1 for frame in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return sum(is_page) > 1
 
 
 def _orientation(image: Image.Image) -> int:
@@ -328,7 +339,7 @@ def _file_content(image: Image.Image) -> bytes:
     """The file of an image that was only opened, so that it has the same digest as by its path. Otherwise a PNG."""
     file = getattr(image, "fp", None)
     is_untouched = getattr(image, "tile", None) and image.tell() == 0 and image.format in (*_FORMATS, "MPO")
-    if is_untouched and file and not file.closed:
+    if is_untouched and file and not file.closed and not _has_pages(image):
         file.seek(0)
         return bytes(file.read())
     if image.width * image.height > MOST_PIXELS:

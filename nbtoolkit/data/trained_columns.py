@@ -14,7 +14,7 @@ from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import in_code, setting
 from nbtoolkit.data import columns as names
 from nbtoolkit.data.columns import UnclearColumns
-from nbtoolkit.data.layouts.image_columns import columns_for_model
+from nbtoolkit.data.layouts.image_columns import columns_for_model, is_named_for_images
 from nbtoolkit.data.prompt_template import PromptTemplate
 from nbtoolkit.data.records import as_text
 from nbtoolkit.data.rows import Data
@@ -88,6 +88,8 @@ class SourceForModel:
         has_images = bool(self.detected and self.detected.images)
         unread = self.detected[:_ROWS_INSPECTED].extras if self.detected and not has_images else []
         images = columns_for_model(template, unread, self.columns)
+        if not (images or template.columns) and self.detected is None:  # Reading them names the files that are missing.
+            images = tuple(filter(is_named_for_images, self.columns))
         found = self.detected and self.detected.origin.prompt_template
         if images and not (found and found.images == images):
             self.image = images

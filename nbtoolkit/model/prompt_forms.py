@@ -185,6 +185,8 @@ def as_list(given: object, template: PromptTemplate | None) -> tuple[list[object
     if not isinstance(given, Iterable) or isinstance(given, bytes):
         raise ToolkitError(f"The prompt is {given!r:.80}, but must be {_PROMPT_FORMS}.")
     items = list(given)
+    if _are_parts_of_a_message(items):
+        return [[{"role": "user", "content": items}]], True
     if items and all(_is_meant_as_message(item, template) for item in items):
         return [items], True
     return items, False
@@ -250,6 +252,12 @@ def asked_about(images: Iterable[object], question: str, template: PromptTemplat
     return _row_with_images({"prompt": text}, images)
 
 
+def _are_parts_of_a_message(items: list[object]) -> bool:
+    """Whether a list is the content of one message, such as [{"type": "image", ...}, {"type": "text", ...}]."""
+    kinds = [item.get("type") if isinstance(item, Mapping) and len(item) == 2 else None for item in items]
+    return "text" in kinds and set(map(str, kinds)) in ({"text", "image"}, {"text", "image_url"})
+
+
 def _is_image(prompt: object) -> bool:
     return isinstance(prompt, os.PathLike) or is_embedded(prompt)
 
@@ -275,6 +283,10 @@ def _with_images(model: Model, prompt: object) -> object:
     needs_image = template is not None and not template.columns
     has_seen = model.trained.kinds.image_size or (template and template.images)
     names_image = has_seen and isinstance(prompt, str) and looks_like_image(prompt)
+    if has_seen and needs_image and isinstance(prompt, str):
+        if os.path.isdir(prompt):
+            raise ToolkitError(f"The prompt {prompt!r} is a folder. Give a list of the images in it.")
+        names_image = names_image or os.path.isfile(prompt)
     if _is_image(prompt) or (names_image and (needs_image or os.path.isfile(str(prompt)))):
         return asked_about([prompt], "", template)
     if not isinstance(prompt, Mapping) or is_message(prompt):

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
 import nbtoolkit as nbt
 from nbtoolkit.adapters.trained_adapter import TrainedAdapter
@@ -229,8 +229,10 @@ def test_a_broken_image_is_a_broken_record():
     Image.new("RGB", (2, 2)).save(huge := Path("set/huge.bmp"))
     huge.write_bytes(huge.read_bytes()[:18] + struct.pack("<ii", 9000, 9000) + huge.read_bytes()[26:])
     write("set/text.png", "words")
+    noise.save("set/pages.tif", save_all=True, append_images=[noise])
     causes = {
         "gone.png,Q": "is not at",
+        "pages.tif,Q": "has several pages",
         **{f"cut.{ending},Q": "cannot be read" for ending in ("jpg", "png", "webp")},
         "huge.bmp,Q": "more than 80,000,000 pixels",
         "text.png,Q": "none of the formats",
@@ -370,3 +372,22 @@ def test_the_command_takes_the_column(capsys):
     path = write("set/t.csv", "page,question,answer\npics/1.png,Q,A\n")
     assert not main(["data", path, "--image", "page"]) and "images from 'page'" in capsys.readouterr().out
     assert main(["data", path, "--image", "pgae"]) and "no column 'pgae' for --image" in capsys.readouterr().err
+
+
+def test_the_pages_of_an_opened_file_are_images_of_their_own():
+    first, second = (Image.new("RGB", (6, 4), (shade, 0, 0)) for shade in (1, 2))
+    first.save("pages.tif", save_all=True, append_images=[second])
+    pages = [ImageFile.of(page) for page in ImageSequence.Iterator(Image.open("pages.tif"))]
+    assert [page.open().getpixel((0, 0))[0] for page in pages] == [1, 2]
+
+
+def test_a_linked_folder_is_read_but_no_folder_twice():
+    for shade, path in enumerate(["pets/cat/a.png", "pets/dog/a.png", "elsewhere/a.png"]):
+        draw(path, shade)
+    for name, target in {"bird": "../elsewhere", "again": "cat", "up": "..", "more": "../elsewhere"}.items():
+        Path("pets", name).symlink_to(target)
+    assert [(shades, label) for _, shades, label in seen(load_data("pets"))] == [
+        ([2], "bird"),
+        ([0], "cat"),
+        ([1], "dog"),
+    ]

@@ -218,3 +218,18 @@ def test_labelling_continues_in_a_moved_folder_but_not_with_a_replaced_picture(t
     with pytest.raises(AlreadyExists, match="begun with another input"):
         nbt.label(model, "new/in.csv", "out.csv")
     assert list(pd.read_csv(nbt.label(model, "moved/in.csv", "out.csv"))["answer"]) == ["red"] * 3
+
+
+def test_what_is_meant_as_an_image_is_never_asked_as_words():
+    data = load_data([{"scan": "a.png", "total": "5"}], image="scan", prompt="Read this.")
+    model = prompted_as(data)
+    shutil.copy("a.png", "IMG_0001")
+    for given in ("IMG_0001", [{"type": "image", "image": "a.png"}, {"type": "text", "text": "Read this."}]):
+        prompts, is_single = list_prompts(model, given, events.ignore)
+        assert is_single and asked(prompts) == asked(data)
+    Path("scans").mkdir()
+    with pytest.raises(ToolkitError, match="is a folder"):
+        list_prompts(model, "scans", events.ignore)
+    Path("in.csv").write_text("photo,total\ngone.png,5\n")
+    with pytest.raises(ToolkitError, match=r"line 2: the image 'gone\.png'"):
+        SourceForModel(lambda **options: load_for("in.csv", **options)).test_rows(data.origin.prompt_template, True)

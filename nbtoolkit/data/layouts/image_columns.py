@@ -84,8 +84,8 @@ def columns_for_model(
     def is_image(source: object, column: str) -> bool:
         """Unless training had columns of images, a string counts only under a name such as "photo", and no URL does."""
         is_likely = trained or not isinstance(source, str)
-        is_named_so = _MAY_BE_IMAGES.fullmatch(normalize_name(column)) or media_type(column) == "image"
-        return looks_like_image(source) and bool(is_likely or (is_named_so and "://" not in str(source)))
+        is_local = is_named_for_images(column) and "://" not in str(source)
+        return looks_like_image(source) and bool(is_likely or is_local)
 
     texts = (*template.columns, *template.context) if template else ()
     free = [column for column in shown if not find_column(column, (*texts, "messages"))]
@@ -94,6 +94,10 @@ def columns_for_model(
         return tuple(named)
     cells = ((source, column) for column in free for record in records for source in image_sources(record.get(column)))
     return tuple(dict.fromkeys(column for source, column in cells if is_image(source, column)))
+
+
+def is_named_for_images(column: str) -> bool:
+    return bool(_MAY_BE_IMAGES.fullmatch(normalize_name(column))) or media_type(column) == "image"
 
 
 def says_where_from(column: str) -> bool:

@@ -257,10 +257,25 @@ def _note_unread(folder: Path, files: set[Path], reading: Reading) -> None:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Paths relative to the folder and in order, without notebook checkpoints, Office lock files and the like."""
+    """Paths relative to the folder and in order, without notebook checkpoints, Office lock files and the like.
+
+    A link to a folder is followed, unless that would read some files twice.
+    """
+    roots = [folder.resolve()]
+
+    def is_new(subfolder: Path) -> bool:
+        if not subfolder.is_symlink():
+            return True
+        target = subfolder.resolve()
+        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
+            return False
+        roots.append(target)
+        return True
+
     files = []
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        visible = [name for name in sorted(subfolders) if not name.startswith((".", "__"))]
+        subfolders[:] = [name for name in visible if is_new(Path(parent, name))]
         files += [Path(parent, name).relative_to(folder) for name in names if not name.startswith((".", "~$"))]
     return sorted(files, key=_natural_order)
 
