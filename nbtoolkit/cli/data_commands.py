@@ -136,12 +136,12 @@ def add_synthesize_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_synthesize(args: argparse.Namespace) -> Outcome:
     from nbtoolkit.runs import evaluating
-    from nbtoolkit.synthesis.making import Order, check_output
+    from nbtoolkit.synthesis.making import Order
 
-    check_output(args.output, args.source)
     endpoint = endpoint_from(args, "teacher")
     source = args.source if len(args.source) > 1 else args.source[0]
     order = Order(source, args.rows, args.labels, args.kind, args.max_new_tokens, reading_options(args))
+    order.check_output(args.output, args.source)
     with args.terminal.progress() as progress:
         teacher = endpoint or evaluating.load_for_answering(args.teacher, progress)
         data = order.filled_by(teacher, args.output_dir, progress)

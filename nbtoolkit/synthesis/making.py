@@ -72,12 +72,20 @@ class Order:
             name = ", ".join(map(str, source)) if isinstance(source, list | tuple) else str(source)
             self._origin = Origin(name, "", (), notes=tuple(reading.notes))
             return
-        self._given = rows_in(source, options)
+        self._given = rows_in(source, kind, options)
         self._origin = self._given.origin
         self._system = self._given.usual_system
         self._all_have_answers = all(map(_has_answer, self._given))
         if self._kind == "auto":
             self._kind = "examples" if self._all_have_answers else "prompts"
+
+    def check_output(self, output: str, sources: Sequence[str]) -> None:
+        """Refuse a file that the rows cannot be saved in, before they are made."""
+        path = user_path(output, "a .jsonl file")
+        # In a folder of rows, the same call would read its own output the next time.
+        is_in_a_source = any(path.resolve().is_relative_to(Path(name).expanduser().resolve()) for name in sources)
+        if path.suffix.lower() != ".jsonl" or (is_in_a_source and self._kind != "documents"):
+            raise ToolkitError(f"The rows cannot be saved as {path}. Give a .jsonl file outside their source.")
 
     def filled_by(self, source: object, output_dir: PathLike, progress: Listener) -> Data:
         """The rows that this Model or Endpoint writes."""
@@ -218,13 +226,6 @@ class Order:
             made.records.append({"messages": messages, EXTRAS: mark})
             made.places.append(pair.excerpt.place if pair.excerpt else f"the list, row {len(made.places)}")
         return made
-
-
-def check_output(output: str, sources: Sequence[str]) -> None:
-    """Refuse a file that the rows cannot be saved in, before they are made."""
-    path = user_path(output, "a .jsonl file")
-    if path.suffix.lower() != ".jsonl" or path.resolve() in [Path(name).expanduser().resolve() for name in sources]:
-        raise ToolkitError(f"The rows cannot be saved as {path}. Give a .jsonl file other than their source.")
 
 
 def _has_answer(row: RowDict) -> bool:

@@ -1,4 +1,4 @@
-"""Reading documents as passages: along their headings, or a PDF by its pages. No converter fetches anything."""
+"""Reading documents as passages: along their headings, or a PDF by its pages."""
 
 from __future__ import annotations
 
@@ -11,21 +11,23 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import message_of
-from nbtoolkit.data.readers.decoding import open_text
+from nbtoolkit.data.chat.row_kinds import word_count
 from nbtoolkit.data.records import Reading, shortened
 from nbtoolkit.installing import features
+from nbtoolkit.synthesis.converting import as_markdown
 
 if TYPE_CHECKING:
     from pypdf import PageObject
 
 DOCUMENT_ENDINGS = (".md", ".markdown", ".txt", ".rst", ".pdf", ".docx", ".html", ".htm")
-_PACKAGES = {".pdf": ["pypdf"], ".docx": ["mammoth", "markdownify"], ".html": ["markdownify"], ".htm": ["markdownify"]}
+_FOR_HTML = ["markdownify", "lxml"]
+_PACKAGES = {".pdf": ["pypdf"], ".docx": ["mammoth", *_FOR_HTML], ".html": _FOR_HTML, ".htm": _FOR_HTML}
 _PASSAGE_CHARACTERS = 1200
 _FEWEST_LETTERS = 10
 # A page that a picture fills, and that has fewer letters, is a scan with a stamp, such as "Scanned with CamScanner".
 _FEWEST_LETTERS_ON_A_PICTURE = 50
 _LONGEST_HEADING = 150
-_LINE_END = re.compile(r"\r\n?")
+_FEWEST_WORDS_OF_A_STATEMENT = 3
 _FRONT_MATTER = re.compile(r"\A---\n\w+:.*?\n---\n", re.DOTALL)
 _COMMENT = re.compile(r"^<!--.*?-->", re.DOTALL | re.MULTILINE)
 # Google Docs and many editors put a picture's bytes into the Markdown, in a link or on a line of its own.
@@ -125,7 +127,7 @@ def _sections(file: Path, reading: Reading) -> Iterator[tuple[int | None, str | 
     """The text under each heading, with the headings above it."""
     from markdown_it import MarkdownIt
 
-    text = _LINE_END.sub("\n", _valid(_as_markdown(file, reading)))
+    text = _valid(as_markdown(file, reading))
     for no_prose in (_FRONT_MATTER, _COMMENT, _EMBEDDED_FILE):
         text = no_prose.sub("", text)
     lines = text.split("\n")
@@ -134,11 +136,20 @@ def _sections(file: Path, reading: Reading) -> Iterator[tuple[int | None, str | 
     start = 0
     for opening, inline in itertools.pairwise(tokens):
         if opening.type == "heading_open" and opening.map and _is_title(inline.content, opening.markup):
-            yield None, " > ".join(titles.values()) or None, "\n".join(lines[start : opening.map[0]])
+            has_subsections = all(tag < opening.tag for tag in titles)
+            yield _section(list(titles.values()), lines[start : opening.map[0]], has_subsections=has_subsections)
             titles = {tag: title for tag, title in titles.items() if tag < opening.tag}
             titles[opening.tag] = " ".join(inline.content.split())
             start = opening.map[1]
-    yield None, " > ".join(titles.values()) or None, "\n".join(lines[start:])
+    yield _section(list(titles.values()), lines[start:], has_subsections=False)
+
+
+def _section(titles: list[str], lines: list[str], *, has_subsections: bool) -> tuple[None, str | None, str]:
+    """What `_sections` yields. A statement that is set as a heading, with nothing under it, is its own text."""
+    text = "\n".join(lines)
+    if titles and not (has_subsections or _letters_in(text)) and word_count(titles[-1]) >= _FEWEST_WORDS_OF_A_STATEMENT:
+        *titles, text = titles
+    return None, " > ".join(titles) or None, text
 
 
 def _is_title(heading: str, markup: str) -> bool:
@@ -146,34 +157,6 @@ def _is_title(heading: str, markup: str) -> bool:
     is_underlined = not markup.startswith("#")
     is_prose = "\n" in heading or heading.endswith((".", "\u3002"))
     return len(heading) <= _LONGEST_HEADING and not (is_underlined and is_prose)
-
-
-def _as_markdown(file: Path, reading: Reading) -> str:
-    ending = file.suffix.lower()
-    if ending == ".docx":
-        import mammoth
-
-        with file.open("rb") as content:
-            html = mammoth.convert_to_html(content, convert_image=lambda image: [], style_map="p.Title => h1").value
-    else:
-        with open_text(file, reading) as content:
-            html = content.read()
-        if ending not in _PACKAGES:
-            return html
-    from bs4 import BeautifulSoup
-    from markdownify import MarkdownConverter
-
-    page = BeautifulSoup(html, "html.parser")
-    for element in page.select("script, style, title, nav, footer, template, noscript, svg, [hidden]"):
-        element.extract()
-    converter = MarkdownConverter(
-        heading_style="atx",
-        strip=["a", "img"],
-        escape_underscores=False,
-        escape_asterisks=False,
-        table_infer_header=True,  # Word's tables seldom mark theirs.
-    )
-    return converter.convert_soup(page)
 
 
 def _says_something(passage: str, heading: str | None) -> bool:

@@ -8,13 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from nbtoolkit.common.errors import ToolkitError
+from nbtoolkit.common.messages import setting
 from nbtoolkit.data import Data, load_data
-from nbtoolkit.data.columns import EXTRAS, UnclearColumns, listed
+from nbtoolkit.data.columns import EXTRAS, SUREST_ANSWERS, UnclearColumns, guess_column, listed
+from nbtoolkit.data.images import looks_like_image
 from nbtoolkit.data.messages import say
+from nbtoolkit.data.places import Place, Places
 from nbtoolkit.data.readers.decoding import open_text
 from nbtoolkit.data.readers.sources import NOT_DATA, READERS, visible_files
-from nbtoolkit.data.records import Reading
+from nbtoolkit.data.records import Reading, is_filled
 from nbtoolkit.synthesis.passages import DOCUMENT_ENDINGS
 from nbtoolkit.synthesis.sifting import QUESTION_MARKS
 
@@ -23,9 +28,9 @@ _SAMPLE_CHARACTERS = 100_000
 
 def documents_in(source: object, kind: str, reading: Reading) -> list[Path]:
     """The files of a source that is documents. Empty for any other."""
-    files = _files_in(source)
     if kind not in ("auto", "documents"):
         return []
+    files = _files_in(source)
     documents = [file for file in files if _is_document(file) and file.is_file()]
     others = [file for file in files if not _is_document(file)]
     if kind == "documents" and not documents:
@@ -45,8 +50,9 @@ def _files_in(source: object) -> list[Path]:
         return []
     paths = [Path(os.path.expanduser(name)) for name in names]
     missing = [path for path in paths if not os.path.exists(path)]
-    if missing and _are_meant_as_documents(paths):
-        raise ToolkitError(f"There is no file or folder {missing[0]}. Check the path.")
+    if missing and _are_meant_as_paths(paths, missing):
+        otherwise = " If these are prompts, set " + setting("kind") + ' to "prompts".' if len(paths) > 1 else ""
+        raise ToolkitError(f"There is no file or folder {missing[0]}. Check the path." + otherwise)
     if missing:
         return []
     files = []
@@ -55,11 +61,13 @@ def _files_in(source: object) -> list[Path]:
     return files
 
 
-def _are_meant_as_documents(paths: list[Path]) -> bool:
-    """Whether these are paths with a slip in one, and not prompts such as "Summarise report.pdf"."""
+def _are_meant_as_paths(paths: list[Path], missing: list[Path]) -> bool:
+    """Whether these are paths with a slip in one, and not prompts of which one happens to name a folder."""
     if any(_is_document(path) and os.path.exists(path) for path in paths):
         return True
-    return all(_is_document(path) and " " not in path.name for path in paths)
+    if any(map(os.path.isdir, paths)):
+        return not any(_is_question(str(path)) for path in missing)
+    return all(map(_is_document, paths))
 
 
 def _is_document(path: Path) -> bool:
@@ -82,20 +90,20 @@ def _is_log(file: Path, reading: Reading) -> bool:
             lines = [line for line in text.read(_SAMPLE_CHARACTERS).splitlines() if line.strip()]
     except (ToolkitError, OSError):  # Reading it as a document names the fault.
         return False
-    questions = [line for line in lines if any(mark in line for mark in QUESTION_MARKS)]
-    return len(questions) > len(lines) / 2
+    return _are_mostly_questions(lines)
 
 
-def rows_in(source: object, options: dict[str, Any]) -> Data:
+def _are_mostly_questions(lines: Sequence[str]) -> bool:
+    return sum(map(_is_question, lines)) > len(lines) / 2
+
+
+def _is_question(text: str) -> bool:
+    return any(mark in text for mark in QUESTION_MARKS)
+
+
+def rows_in(source: object, kind: str, options: dict[str, Any]) -> Data:
     """The source as conversations. A plain text is a prompt, and so is the only column."""
-    if "prompt" in options:
-        options = {"response": ""} | options
-    try:
-        data = load_data(source, **options)
-    except UnclearColumns as error:
-        only_column = {"prompt": error.columns[0]} if len(error.columns) == 1 else {}
-        options = only_column | {"response": ""} | options
-        data = load_data(source, **options)
+    data = _read(source, kind, options)
     are_conversations = data.system_prompts.total() == len(data)
     if are_conversations:
         return data
@@ -103,10 +111,51 @@ def rows_in(source: object, options: dict[str, Any]) -> Data:
         raise ToolkitError(f"{data.origin.name} is Markdown, and no list of prompts. Give its path as documents.")
     system = [say("system", options["system"])] if options.get("system") else []
     records = []
-    for row, extras in zip(data, data.extras, strict=True):
-        messages = row.get("messages") or [*system, say("user", row["text"])]
-        records.append({"messages": messages, EXTRAS: extras})
+    places = []
+    for row, extras, place in zip(data, data.extras, data.places, strict=True):
+        for offset, text in enumerate(_prompts_in(row.get("text", ""), place)):
+            messages = row.get("messages") or [*system, say("user", text)]
+            records.append({"messages": messages, EXTRAS: extras})
+            places.append(str(place._replace(number=place.number and place.number + offset)))
     prompts = load_data(records)
-    prompts.places = data.places
+    prompts.places = Places(pa.chunked_array([places], pa.large_string()))
     prompts.origin = dataclasses.replace(data.origin, answer_column=None)
     return prompts
+
+
+def _read(source: object, kind: str, options: dict[str, Any]) -> Data:
+    """Load the rows, which need no answers."""
+    if isinstance(source, list | tuple) and source and all(map(_is_image_file, source)):
+        records = [{"images": image} for image in source]
+        return load_data(records, **{"image": "images", "response": ""} | options)
+    if "prompt" in options and "response" not in options:
+        return _with_any_answers(source, kind, options)
+    try:
+        return load_data(source, **options)
+    except UnclearColumns as error:
+        only_column = {"prompt": error.columns[0]} if len(error.columns) == 1 else {}
+        return load_data(source, **only_column | {"response": ""} | options)
+
+
+def _is_image_file(item: object) -> bool:
+    """Whether it is an image or names one, and is no prompt such as "Describe cat.png"."""
+    return looks_like_image(item) and (not isinstance(item, str) or " " not in item or os.path.isfile(item))
+
+
+def _with_any_answers(source: object, kind: str, options: dict[str, Any]) -> Data:
+    """Load rows of which the user has named only the prompt. A column such as "answer" counts if it has gaps to fill.
+
+    One without gaps is what the teacher is to replace, unless the rows are examples.
+    """
+    prompts = load_data(source, **options, response="")
+    column = guess_column([SUREST_ANSWERS], list(dict.fromkeys(name for extras in prompts.extras for name in extras)))
+    if column and (kind == "examples" or not all(is_filled(extras.get(column)) for extras in prompts.extras)):
+        return load_data(source, **options, response=column)
+    return prompts
+
+
+def _prompts_in(text: str, place: Place) -> list[str]:
+    """The text as one prompt, or its lines if it is a part of a log that `load_data` took for one paragraph."""
+    lines = text.split("\n")
+    is_of_a_log = place.source.lower().endswith(".txt") and len(lines) > 2 and _are_mostly_questions(lines)
+    return lines if is_of_a_log else [text]

@@ -59,8 +59,12 @@ Prompt: {question}
 Answer: {answer}"""
 _TEXT = {"type": "string"}
 _YES_OR_NO = object_schema(supported={"type": "boolean"})
+_BY_THE_PASSAGE = r"(?:according to|based on|(?:as )?(?:mentioned|stated|described) in) the (?:passage|text)"
+# Those words are about something else in "The fee is based on the text" and in "according to the text of the treaty".
+_NO_PREDICATE = r"(?<! is)(?<! are)(?<! was)(?<! were)"
+_END_OF_PHRASE = r"(?:,|(?=[.?!]|$| (?:wh\w+|how|the|an?|it|there|is|are|was|were|do|does|did|has|have|can)\b))"
 _ACCORDING_TO = re.compile(
-    r"(?:,? |^)(?:according to|based on|(?:as )?(?:mentioned|stated|described) in) the (?:passage|text)\b,?"
+    rf"(?:^|,?{_NO_PREDICATE} ){_BY_THE_PASSAGE}{_END_OF_PHRASE}"
     r"| in the (?:passage|text)(?=\?)",
     re.IGNORECASE,
 )

@@ -6,7 +6,8 @@ import re
 
 import pytest
 
-_PACKAGES = ("openai", "jsonschema", "semantic_text_splitter", "markdown_it", "pypdf", "mammoth", "markdownify")
+_CONVERTERS = ("pypdf", "mammoth", "markdownify", "lxml")
+_PACKAGES = ("openai", "jsonschema", "semantic_text_splitter", "markdown_it", *_CONVERTERS)
 needs_the_extra = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, _PACKAGES)), reason="the extra synthesis is not installed"
 )

@@ -18,7 +18,8 @@ from nbtoolkit.exporters.gguf import llama_cpp
 from nbtoolkit.model.teachers import ANSWERS_FOLDER, Teacher, object_schema
 from nbtoolkit.synthesis.passages import Excerpt, read_documents
 from nbtoolkit.synthesis.sifting import Pair, Sieve, answers_agree, asks_the_same, could_be_from_its_passage, groups_of
-from tests import pipeline
+from nbtoolkit.synthesis.writing import _standing_alone
+from tests import pictures, pipeline
 from tests.endpoints import Raw, completion, serving
 from tests.exporters.common import needs_llama_cpp
 from tests.model.test_endpoint import ask
@@ -137,6 +138,50 @@ def test_each_passage_of_a_long_table_has_its_header():
         passages = [each.passage for each in read_documents([Path(file)], Reading(bool))]
         assert len(passages) > 2 and "".join(passages).count("crowns") == 150
         assert all(text.count("| Place | Fee |") == ("crowns" in text) for text in passages)
+
+
+@pytest.mark.parametrize(
+    ("html", "passage"),
+    [
+        (
+            "<table><tr><th>Grade<th>Days<th>Bonus<tr><td rowspan=2>A<td>25<td>100<tr><td colspan=2>none</table>",
+            "| Grade | Days | Bonus |\n| --- | --- | --- |\n| A | 25 | 100 |\n| A | none | none |",
+        ),
+        ("<p>It lasts 10<sup>6</sup> cycles from May 1<sup>st</sup>.", "It lasts 10^6 cycles from May 1st."),
+        ("<div class=accordion hidden>Refunds take 14 days.</div>", "Refunds take 14 days."),
+    ],
+)
+def test_a_page_keeps_its_facts(html, passage):
+    Path("a.html").write_text(html)
+    assert [each.passage for each in read_documents([Path("a.html")], Reading(bool))] == [passage]
+
+
+def test_a_statement_in_a_heading_is_read_and_underlined_titles_keep_their_levels():
+    Path("a.md").write_text("# Rules of the site\n## Wear a helmet in hall 3\n## Notes\n## Sign in at gate 7\n")
+    Path("b.rst").write_text("Leave\n-----\nIt is 30 days.\n\nSick\n~~~~\nIt is 10 days.\n\nPay\n---\nIt is monthly.\n")
+    assert [(each.heading, each.passage) for each in read_documents([Path("a.md"), Path("b.rst")], Reading(bool))] == [
+        ("Rules of the site", "Wear a helmet in hall 3"),
+        ("Rules of the site", "Sign in at gate 7"),
+        ("Leave", "It is 30 days."),
+        ("Leave > Sick", "It is 10 days."),
+        ("Pay", "It is monthly."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("written", "kept"),
+    [
+        ("According to the text the fee is 40.", "The fee is 40."),
+        ("The fee, according to the passage, is 40.", "The fee is 40."),
+        ("The fee mentioned in the passage is 40.", "The fee is 40."),
+        ("What is the fee, based on the text?", "What is the fee?"),
+        ("The fee is based on the text length.", None),
+        ("The fee is based on the text.", None),
+        ("It decides according to the text of the treaty.", None),
+    ],
+)
+def test_only_a_reference_to_the_passage_is_taken_out(written, kept):
+    assert _standing_alone(written) == (kept or written)
 
 
 def test_an_answer_that_its_passage_does_not_support_is_dropped(server):
@@ -349,6 +394,10 @@ def test_prompts_are_answered_in_order_and_bad_answers_are_counted(server):
         ("The text does not contain any errors.", True),
         ("As an AI language model, I have no opinion.", False),
         ("I'm sorry, but I can't.", False),
+        ("I'm sorry, but I can't find your order.", True),
+        ("I apologize, but I am unable to give medical advice.", False),
+        ("I must respectfully decline this request.", False),
+        ("I refuse to answer that.", False),
         ("Leider kann ich Ihnen dabei nicht helfen.", False),
         ("Lo siento, no puedo ayudarte con eso.", False),
         ("抱歉 我无法回答这个问题。", False),
@@ -365,6 +414,26 @@ def test_each_form_of_prompts_is_known_and_a_given_answer_stays(server):
     data = made(server, [{"question": "a", "answer": "mine"}, {"question": "b", "answer": ""}])
     assert texts(data) == [("a", "mine"), ("b", "B")] and [bool(each) for each in data.provenance] == [False, True]
     assert texts(made(server, ["sun", "rain"], labels=["dry", "wet"])) == [("sun", "dry"), ("rain", "wet")]
+
+
+def test_naming_the_prompts_column_keeps_the_answers_that_people_wrote(server):
+    rows = [{"asked": "a", "answer": "mine"}, {"asked": "b", "answer": ""}]
+    assert texts(made(server, rows, prompt="asked")) == [("a", "mine"), ("b", "B")]
+    assert texts(made(server, rows[:1], prompt="asked")) == [("a", "A")]
+    assert len(made(server, rows[:1], 5, prompt="asked", kind="examples")) == 5
+
+
+def test_a_log_with_a_blank_line_has_a_prompt_on_each_line(server):
+    Path("log.txt").write_text("Why a?\nWhy b?\nWhy c?\n\nWhy d?\nWhy e?\nWhy f?\n")
+    data = made(server, "log.txt")
+    assert [question[4] for question, _ in texts(data)] == list("abcdef")
+    assert [place.number for place in data.places] == [1, 2, 3, 5, 6, 7]
+
+
+def test_a_list_of_images_is_sent_as_pictures(server):
+    server.reply = lambda asked: "A square."
+    assert made(server, [pictures.picture("a.png"), pictures.picture("b c.png", "blue")], prompt="What is it?").images
+    assert len(server.requests) == 2 and all("data:image/png" in repr(asked) for asked in server.requests)
 
 
 def test_examples_give_more_of_their_kind(server):
@@ -412,6 +481,8 @@ def test_new_examples_are_checked_against_their_context_or_by_the_teacher(server
         ([HANDBOOK, "missing.pdf"], {}, "no file or folder missing.pdf"),
         ([str(HANDBOOK), "Annual report.pdf"], {}, "no file or folder Annual report.pdf"),
         ([str(HANDBOOK), "manuals/"], {}, "no file or folder manuals"),
+        ([str(HERE), "polices"], {}, "no file or folder polices"),
+        (["Staff Handbook.pdf", "Travel Policy.docx"], {}, "no file or folder Staff Handbook.pdf"),
         (HANDBOOK, {"kind": "prompts"}, "is Markdown"),
         (["a?"], {"rows": 0}, "rows is 0"),
         (["a?"], {"labels": "yes"}, "labels is 'yes'"),
@@ -435,6 +506,10 @@ def test_the_command_and_the_card(server, tiny_model, capsys):
     assert cli.main(["synthesize", str(HANDBOOK), *teacher_flags, "--rows", "6", "--output", "a.jsonl", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["rows"] == 6
     assert cli.main(["synthesize", "a.jsonl", *teacher_flags, "--output", "a.jsonl"]) == 2
+    Path("logs").mkdir()
+    shutil.copy("a.jsonl", "logs")
+    assert cli.main(["synthesize", "logs", *teacher_flags, "--output", "logs/b.jsonl"]) == 2
+    assert capsys.readouterr().err.count("outside their source") == 2
     _, run = pipeline.trained(tiny_model(), data=nbt.load_data("a.jsonl"), max_steps=1, verify=False)
     assert 'model-written rows, by: "big"' in (run.adapter_path / "README.md").read_text()
     assert len(nbt.list_runs()) == 1

@@ -50,7 +50,7 @@ class RowMaker(Panel):
     def make(self, output_dir: PathLike, progress: Listener) -> Path:
         """Make the rows, and return the file that they are saved in."""
         from nbtoolkit.runs import evaluating
-        from nbtoolkit.synthesis.making import Order, check_output
+        from nbtoolkit.synthesis.making import Order
 
         source = typed_path(self.source.value)
         model = typed_path(self.model.value)
@@ -61,10 +61,10 @@ class RowMaker(Panel):
             raise ToolkitError('Give a path under "Make rows from", and the teacher\'s URL or a model to load.')
         if rows and not (rows.isdecimal() and int(rows)):
             raise ToolkitError(f'"Rows to make" is {rows!r}, but must be a whole number from 1, or empty.')
-        check_output(output, [source])
         labels = [line.strip() for line in self.labels.value.splitlines() if line.strip()]
         options = {"prompt": self.column.value.strip() or None}
         order = Order(source, int(rows) if rows else None, labels or None, self.kind.value, _MAX_NEW_TOKENS, options)
+        order.check_output(output, [source])
         if endpoint:
             return order.filled_by(endpoint, output_dir, progress).save(output)
         teacher = evaluating.load_for_answering(model, progress)
