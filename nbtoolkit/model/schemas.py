@@ -48,6 +48,7 @@ _KEYWORDS = {
     "allOf",
     "$ref",
 }
+_LARGEST_EXACT_FLOAT = 2**53
 _TOKENS_TO_CLOSE = 128
 # Past its limit, a model gets so many tokens to finish a string that cannot end yet. Then characters are tried in turn.
 _TOKENS_TO_END_A_STRING = 24
@@ -81,7 +82,20 @@ def checked_schema(given: object) -> JsonObject:
 
     if problem := LLMatcher.validate_grammar(_grammar(schema)):
         raise _cannot_hold(problem)
+    json.loads(json.dumps(schema), object_hook=_refuse_inexact_constants)
     return schema
+
+
+def _refuse_inexact_constants(part: JsonObject) -> JsonObject:
+    """llguidance keeps a number as a float, which would give an answer with other last digits."""
+
+    def check(digits: str) -> None:
+        if abs(int(digits)) > _LARGEST_EXACT_FLOAT:
+            raise _cannot_hold(f"it cannot write {digits} exactly, except as a string")
+
+    if "const" in part or isinstance(part.get("enum"), list):
+        json.loads(json.dumps([part.get("const"), part.get("enum")]), parse_int=check)
+    return part
 
 
 def _grammar(schema: JsonObject) -> str:
@@ -314,6 +328,8 @@ class GuidedAnswer:
             raise _cannot_hold(self._matcher.get_error())
         allowed[[token for token in guide.stop_ids if token < len(allowed)]] = False
         allowed[guide.end_id] = self._matcher.is_accepting()
+        if not allowed.any():
+            raise _cannot_hold("it asks for the text of a token that ends the model's answer")
         if self._json_tokens < self._limit or allowed.sum() == allowed[guide.end_id]:
             return allowed
 

@@ -138,6 +138,8 @@ def test_the_json_comes_after_any_reasoning(name, mode, tmp_path):
     [
         ({"schema": {"type": "array", "uniqueItems": True}}, r'schema: Unimplemented keys: \["uniqueItems"\]. Change'),
         ({"schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum .5. is greater"),
+        ({"schema": {"items": {"enum": [1, 2**53 + 1]}}}, "cannot write 9007199254740993 exactly"),
+        ({"schema": {"const": "a <|im_end|>"}}, "a token that ends the model's answer"),
         ({"schema": {"city": "string"}}, "must be a JSON Schema"),
         ({"schema": Stop(city="Oslo", nights=1)}, "must be a JSON Schema"),
         ({"schema": {"const": {1}}}, "cannot be read as JSON"),
