@@ -142,6 +142,12 @@ def test_labels_that_are_alike_are_not_spellings_and_random_ones_have_no_suspect
     assert not found.spellings and not found.suspects and "could not be looked for" in repr(found)
 
 
+def test_a_letter_in_front_makes_another_label():
+    labels = ["symptomatic"] * 40 + ["asymptomatic"] * 6 + ["prepayment"] * 40 + ["repayment"] * 6 + ["symptomtic"] * 6
+    found = nbt.audit(rows(*((f"Case {number}", label) for number, label in enumerate(labels))))
+    assert list(map(sorted, found.spellings)) == [["symptomatic", "symptomtic"]]
+
+
 @pytest.mark.parametrize("count", [112, 240])
 def test_a_weak_classifier_names_few_suspects_in_clean_data_and_says_that_it_is_weak(count):
     found = nbt.audit(load_data(Path(samples.__file__).with_name("tickets_train.jsonl"))[:count])

@@ -64,12 +64,14 @@ def _is_misspelt(rare: str, common: str, rare_rows: int, common_rows: int) -> bo
     """Whether a label that is one edit from a more common one is meant as that. "class_b" is not "class_a"."""
     rare_tokens, common_tokens = set(tokens_of(rare)), set(tokens_of(common))
     word = "".join(sorted(common_tokens - rare_tokens))
+    rare_word = "".join(sorted(rare_tokens - common_tokens))
     if any(map(is_decisive, rare_tokens ^ common_tokens)):
         return False
     rare, common = key_of(tokens_of(rare)), key_of(tokens_of(common))
     if len(word) > 1 and (is_slip(rare, common) or rare == f"{common}s" or common == f"{rare}s"):
         return len(word) > 3 or 10 * rare_rows <= common_rows  # "size_xxl" is not "size_xl".
-    if len(rare) == len(common):  # A replaced letter often makes another word, as in "Iceland" and "Ireland".
+    # A replaced letter often makes another word, as in "Iceland" and "Ireland". So does one in front, as in "atypical".
+    if len(rare) == len(common) or rare_word[1:] == word or word[1:] == rare_word:
         return len(word) > 4 and rare_rows <= max(2, common_rows / 20) < common_rows
     return len(word) > 3 and 4 * rare_rows <= common_rows
 
