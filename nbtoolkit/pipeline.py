@@ -446,6 +446,9 @@ def label(
     labels: Iterable[object] | None = None,
     schema: object = None,
     max_new_tokens: int = 256,
+    on_error: str = "raise",
+    encoding: str | None = None,
+    ignore: str | Iterable[str] = (),
     overwrite: bool = False,
     progress: ProgressOption = "auto",
 ) -> DataFrame | Path:
@@ -455,9 +458,12 @@ def label(
         DataFrame of the answers with the same index.
     output: a .csv or .jsonl file, which is written as the answers come. After a stop, the same call continues it.
     prompt: the prompt's column, or a template over columns. The default is that of training.
-    confidence: choose among labels as `classify` does, and add the confidence. By default, if the model knows labels.
+    confidence: choose among labels as `classify` does, and add the confidence. By default, if the model knows labels
+        that are neither JSON nor amounts.
     labels: the possible answers. The default is those that the model was trained on.
     schema, max_new_tokens: as in `generate`.
+    on_error, encoding: for a file, as in `load_data`.
+    ignore: columns that play no part in the prompt, such as one named "system".
     overwrite: replace a file that is at `output`, unless this call can continue it.
 
     >>> nbt.label(model, "tickets.csv", "labelled.csv")
@@ -466,11 +472,12 @@ def label(
     from nbtoolkit.model.generation import Request
 
     if confidence is None:
-        confidence = schema is None and bool(_model(model).trained.kinds.labels)
+        confidence = schema is None and _model(model).trained.kinds.has_classes
     classifies = switch("confidence", confidence) or labels is not None
     request = Request.checked(_model(model), max_new_tokens, True, schema=schema, labels=labels, classifies=classifies)
     with listening(progress) as listener:
-        return labelling.label(model, source, output, request, listener, prompt=prompt, overwrite=overwrite)
+        reading = {"prompt": prompt, "on_error": on_error, "encoding": encoding, "ignore": ignore}
+        return labelling.label(model, source, output, request, listener, reading, overwrite=overwrite)
 
 
 @_clearing_frames

@@ -83,22 +83,8 @@ class PromptFile:
         except UnclearColumns:
             if prompt or response:
                 raise
-        return self._read(needs_answers=True, prompt=self._only_column_of_prompts(template), response="")
-
-    def _only_column_of_prompts(self, template: PromptTemplate | None) -> str:
-        """The one column that is not an id, a date or the like. Raises if there is no such single one."""
-        candidates = [column for column in self._source.columns if not column_names.is_metadata(column)]
-        if len(candidates) == 1:
-            return candidates[0]
-        trained_on = f" The model was trained on prompts from {str(template)!r}." if template else ""
-        columns = column_names.listed(self._source.columns)
-        raise UnclearColumns(
-            f"In {self._path}, it is not clear which column holds the prompts: there are {columns}."
-            f"{trained_on} Name the column, or a template such as '{{title}}: {{body}}', with "
-            + setting("prompt=")
-            + ".",
-            self._source.columns,
-        )
+        prompt = only_column_of_prompts(self._path, self._source.columns, template)
+        return self._read(needs_answers=True, prompt=prompt, response="")
 
     def _records_of(self, data: Data) -> list[object]:
         """Read the file again as it was last read, and give the raw records that became rows of `data`."""
@@ -115,6 +101,19 @@ class PromptFile:
         if len(records) > len(data):
             records = [record for record in records if not _was_skipped(record.place, data)]
         return [record.value for record in records]
+
+
+def only_column_of_prompts(source: str, columns: list[str], template: PromptTemplate | None) -> str:
+    """The one column that is not an id, a date or the like. Raises if there is no such single one."""
+    candidates = [column for column in columns if not column_names.is_metadata(column)]
+    if len(candidates) == 1:
+        return candidates[0]
+    trained_on = f" The model was trained on prompts from {str(template)!r}." if template else ""
+    raise UnclearColumns(
+        f"In {source}, it is not clear which column holds the prompts: there are {column_names.listed(columns)}."
+        f"{trained_on} Name the column, or a template such as '{{title}}: {{body}}', with " + setting("prompt=") + ".",
+        columns,
+    )
 
 
 def _has_image_columns(data: Data) -> bool:

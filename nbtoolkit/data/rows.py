@@ -242,10 +242,23 @@ class Data:
     @functools.cached_property
     def kinds(self) -> RowKinds:
         """Whether the answers have reasoning, call tools, or are labels."""
-        kinds = RowKinds.of(self)
+        kinds = RowKinds.of(self._without_copies())
         # Rewordings repeat an answer about a document, which does not make it a label.
         is_about_documents = kinds.labels and any(source and source.passage for source in self.provenance)
         return replace(kinds, labels=()) if is_about_documents else kinds
+
+    def _without_copies(self) -> Iterator[RowDict]:
+        """The rows without those that `mix` has repeated, which would make any short answer look like a label."""
+        places = self.places.texts
+        if len(places.unique()) == len(self):
+            yield from self
+            return
+        seen = set()
+        for place, row in zip(places, self, strict=True):
+            identity = hash((place.as_py(), to_json(row)))
+            if identity not in seen:
+                seen.add(identity)
+                yield row
 
     @functools.cached_property
     def multi_turn(self) -> bool:

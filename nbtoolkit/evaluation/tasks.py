@@ -130,13 +130,14 @@ class Task:
             self.labels |= known
 
         are_short = sum(map(is_short, texts)) >= _MOST * len(texts)
+        are_like_labels = sum(is_short(text) or text in known for text in texts) >= _MOST * len(texts)
         if not expected:
             self.kind = RAW_TEXT
         elif any(reply.calls for reply in self._expected):
             self.kind = TOOL_CALLS
         elif len(self._objects) >= _MOST * len(texts):
             self.kind = JSON
-        elif labels or (is_trained_task and are_short):
+        elif labels or (is_trained_task and are_like_labels):
             self.kind = LABELS
         elif are_short:
             self.kind = SHORT_ANSWERS

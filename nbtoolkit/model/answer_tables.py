@@ -16,7 +16,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -24,7 +24,7 @@ from nbtoolkit.common.errors import ANOTHER_PATH, AlreadyExists
 from nbtoolkit.common.files import JsonObject, PathLike, remove, staged, user_path, write_text, writing
 from nbtoolkit.data.chat.answers import Answer, final_form
 from nbtoolkit.data.images import images_in, with_file_names, without_paths
-from nbtoolkit.data.messages import ChatMessage, parse_conversation, say
+from nbtoolkit.data.messages import ChatMessage, is_message, parse_conversation, say
 from nbtoolkit.data.prompt_files import Cells
 from nbtoolkit.data.records import BadRecord
 from nbtoolkit.data.row_files import checked_target, table_lines, write_rows
@@ -59,6 +59,11 @@ class InputRow:
         return with_file_names(str(message["content"]), images_in([message]) if self._with_images else ())
 
     @property
+    def system(self) -> object:
+        """The row's own system prompt, or None."""
+        return next((message.get("content") for message in self._messages[:1] if message.get("role") == "system"), None)
+
+    @property
     def identity(self) -> object:
         """The prompt as the journal knows it, which is by the digests of its images."""
         if self._with_images:
@@ -84,7 +89,8 @@ class InputRow:
             return [say("user", self.prompt)]
         if isinstance(self.prompt, Mapping):
             return self.prompt.get("messages", ())
-        return self.prompt if isinstance(self.prompt, list | tuple) else ()
+        is_conversation = isinstance(self.prompt, list | tuple) and all(map(is_message, self.prompt))
+        return cast(Sequence[ChatMessage], self.prompt) if is_conversation else ()
 
     @property
     def _has_answer(self) -> bool:

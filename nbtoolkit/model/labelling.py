@@ -6,22 +6,24 @@ import dataclasses
 import math
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from nbtoolkit.common.errors import ToolkitError, refused, switch
 from nbtoolkit.common.files import PathLike
-from nbtoolkit.common.messages import message_of
+from nbtoolkit.common.messages import if_offered, message_of, setting
 from nbtoolkit.common.stopping import signals_handled
 from nbtoolkit.data import load_data
 from nbtoolkit.data.chat.answers import Answer
+from nbtoolkit.data.columns import SYSTEMS, UnclearColumns, find_column, normalize_name, quoted
 from nbtoolkit.data.images import is_embedded
 from nbtoolkit.data.layouts.image_columns import columns_for_model
 from nbtoolkit.data.messages import image_sources
 from nbtoolkit.data.places import ROWS_NAMED
-from nbtoolkit.data.prompt_files import PromptFile
-from nbtoolkit.data.records import as_text, counted, is_filled
+from nbtoolkit.data.prompt_files import PromptFile, only_column_of_prompts
+from nbtoolkit.data.prompt_template import PromptTemplate
+from nbtoolkit.data.records import as_text, counted, is_filled, shortened
 from nbtoolkit.data.row_files import checked_target
 from nbtoolkit.data.rows import Data
 from nbtoolkit.data.trained_columns import warn_of_other_images
@@ -46,15 +48,15 @@ def label(
     output: PathLike | None,
     request: Request,
     progress: Listener,
+    reading: Mapping[str, Any],
     *,
-    prompt: str | None,
     overwrite: bool,
 ) -> DataFrame | Path:
-    """Answer the rows of a file, a DataFrame or a column. The public `label` explains the arguments."""
+    """Answer the rows of a file, a DataFrame or a column. `reading` has arguments of `load_data`."""
     if isinstance(source, str | os.PathLike):
         if output is None:
             raise ToolkitError('The answers to a file go into a file. Give its path as well, such as "labelled.csv".')
-        rows = rows_of_file(model, PromptFile(source, {"prompt": prompt}), progress)
+        rows = rows_of_file(model, PromptFile(source, reading), progress)
         answer_rows(model, rows, request, output, progress, overwrite=overwrite)
         return checked_target(output)
     if not hasattr(source, "iloc"):
@@ -62,7 +64,7 @@ def label(
 
     import pandas as pd
 
-    rows = _rows_of_table(model, source, prompt, progress)
+    rows = _rows_of_table(model, source, reading["prompt"], progress, reading["ignore"])
     answers = answer_rows(model, rows, request, output, progress, overwrite=overwrite)
     columns = answer_columns(answers, request, with_reasoning=any(answer.reasoning for answer in answers))
     columns["answer"] = [text or None for text in columns["answer"]]
@@ -88,10 +90,14 @@ def rows_of_file(model: Model, file: PromptFile, progress: Listener) -> list[Inp
     return [InputRow(*fields, file.path) for fields in zip(prompts, map(str, data.places), cells, strict=True)]
 
 
-def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Listener) -> list[InputRow]:
+def _rows_of_table(
+    model: Model, table: Any, prompt: str | None, progress: Listener, ignore: str | Iterable[str] = ()
+) -> list[InputRow]:
     """The rows of a DataFrame, or the cells of one of its columns."""
-    frame = (table.to_frame(table.name or "prompt") if table.ndim == 1 else table).reset_index(drop=True)
     template = model.trained.prompt_template
+    whole = _as_frame(table, template)
+    ignored = set(map(normalize_name, [ignore] if isinstance(ignore, str) else ignore))
+    frame = whole.loc[:, [normalize_name(str(name)) not in ignored for name in whole.columns]]
     head: list[Any] = records_of(frame.head(CHUNK_ROWS).rename(columns=str))
     images = columns_for_model(template, head) if template and template.images and (prompt or table.ndim > 1) else ()
     template = template if images else template and template.for_text
@@ -101,11 +107,31 @@ def _rows_of_table(model: Model, table: Any, prompt: str | None, progress: Liste
     elif prompt is None and len(frame.columns) == 1:
         prompts, _ = list_prompts(model, frame.iloc[:, 0], progress)
     else:
-        prompts = _prompts_in(model, load_data(frame, prompt=prompt, response="", image=images), progress)
+        prompts = _prompts_in(model, _read_frame(frame, prompt, images, template), progress)
     if len(prompts) != len(table):
         raise ToolkitError(f"The {counted(len(table), 'row')} give {counted(len(prompts), 'prompt')}. Give one column.")
-    cells = [{str(name): _plain(cell) for name, cell in record.items()} for record in records_of(frame)]
+    cells = [{str(name): _plain(cell) for name, cell in record.items()} for record in records_of(whole)]
     return [InputRow(*fields) for fields in zip(prompts, map("row {}".format, table.index), cells, strict=True)]
+
+
+def _as_frame(table: Any, template: PromptTemplate | None) -> Any:
+    """The table with its rows numbered. An index becomes a column if training's prompts were made of it."""
+    if table.ndim == 1:
+        return table.to_frame(table.name or "prompt").reset_index(drop=True)
+    missing = template.missing_in(dict.fromkeys(table)) if template else []
+    needed = [name for name in table.index.names if name is not None and find_column(str(name), missing)]
+    return (table.reset_index(needed) if needed else table).reset_index(drop=True)
+
+
+def _read_frame(frame: Any, prompt: str | None, images: Sequence[str], template: PromptTemplate | None) -> Data:
+    """Read a DataFrame as a file of prompts is read."""
+    try:
+        return load_data(frame, prompt=prompt, response="", image=images)
+    except UnclearColumns as error:
+        if prompt:
+            raise
+        prompt = only_column_of_prompts("the DataFrame", error.columns, template)
+    return load_data(frame, prompt=prompt, response="", image=images)
 
 
 def _plain(cell: object) -> object:
@@ -153,6 +179,7 @@ def answer_rows(
 
     An interrupt, SIGTERM or a listener that raises KeyboardInterrupt stops it, and loses only the running chunk.
     """
+    _warn_of_other_system_prompts(model, rows, progress)
     answers: list[Answer] = []
     notes: set[Note] = set()
 
@@ -188,6 +215,23 @@ def answer_rows(
     request.warn_about(answers, progress)
     _warn_of_unanswered(rows, answers, progress)
     return answers
+
+
+def _warn_of_other_system_prompts(model: Model, rows: Sequence[InputRow], progress: Listener) -> None:
+    """Warn where a column changes the system prompt of training. In a table of tickets, "system" may mean "CRM"."""
+    trained = model.trained
+    if not (trained.system or trained.some_rows_lacked_system):
+        return
+    for row in rows:
+        for name, cell in row.cells.items():
+            if normalize_name(name) in SYSTEMS and cell != trained.system and cell and cell == row.system:
+                problem = (
+                    f"The column {name!r} gives the system prompt, such as {shortened(cell)!r}, unlike in training."
+                )
+                advice = " If it is no such prompt, rename it"
+                advice += if_offered("ignore", ", or pass " + setting(f"ignore=[{quoted(name)}]"))
+                progress(Note(problem + advice + ".", "warning"))
+                return
 
 
 def _interrupt(*_: object) -> NoReturn:

@@ -65,7 +65,10 @@ def checked_labels(given: object, model: Model) -> list[str]:
                 + if_offered("labels", " Name them with " + setting("labels=") + ".")
             )
         return list(model.trained.kinds.labels)
-    return listed_labels(given)
+    # pandas makes floats of whole numbers if one is missing.
+    trained = set(model.trained.kinds.labels)
+    as_trained = {f"{label}.0": label for label in trained if f"{label}.0" not in trained}
+    return list(dict.fromkeys(as_trained.get(label, label) for label in listed_labels(given)))
 
 
 def listed_labels(given: object) -> list[str]:

@@ -37,6 +37,7 @@ from nbtoolkit.data.messages import (
     parse_structure,
 )
 from nbtoolkit.data.prompt_template import PromptTemplate
+from nbtoolkit.data.readers.typed_tables import with_whole_numbers
 from nbtoolkit.data.records import BadRecord, as_text, is_filled
 from nbtoolkit.data.trained_columns import warn_of_other_images
 from nbtoolkit.events import Listener, Note
@@ -179,7 +180,7 @@ def as_list(given: object, template: PromptTemplate | None) -> tuple[list[object
         if template and hasattr(given, "iloc") and _is_row(given.to_dict(), template):
             return [_row_or_no_prompt(given.to_dict(), template)], True
         if hasattr(given, "iloc") and isinstance(given, Iterable):  # One of its columns.
-            given = [_cell_as_prompt(cell, template) for cell in given]
+            given = [_cell_as_prompt(cell, template) for cell in with_whole_numbers(given.to_frame()).iloc[:, 0]]
     if isinstance(given, str | Mapping) or _is_image(given):
         return [given], True
     if not isinstance(given, Iterable) or isinstance(given, bytes):
@@ -201,7 +202,7 @@ def records_of(frame: Any) -> list[dict[object, object]]:
             number += 1
             free_name = f"{name}.{number}"
         names.append(free_name)
-    return list(frame.set_axis(names, axis=1).to_dict("records"))
+    return list(with_whole_numbers(frame.set_axis(names, axis=1)).to_dict("records"))
 
 
 def _is_row(cells: Mapping[object, object], template: PromptTemplate) -> bool:

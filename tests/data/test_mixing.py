@@ -60,3 +60,15 @@ def test_without_drops_rows_by_index_and_changes_nothing():
     for indices, message in [([5], "no row 5"), ([[0, 1]], "not groups"), ([True], "whole number"), ("1", "whole")]:
         with pytest.raises(nbt.ToolkitError, match=message):
             data.without(indices)
+
+
+def test_repeated_rows_do_not_change_what_counts_as_labels():
+    def names(first_name, count):
+        return [{"prompt": f"Who wrote letter {n}?", "response": f"{first_name} {n}"} for n in range(count)]
+
+    assert not nbt.mix([names("Anna", 40), names("Bob", 10)], [1, 1]).kinds.labels
+    tickets = [{"prompt": f"Ticket {n}", "response": ["cards", "loans"][n % 2]} for n in range(100)]
+    chats = [
+        {"prompt": f"Chat {n}", "response": f"This is answer {n}, and it has more than eight words."} for n in range(5)
+    ]
+    assert nbt.mix([tickets, chats], [3, 1]).kinds.labels == ("cards", "loans")

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,8 @@ import pytest
 import nbtoolkit as nbt
 from nbtoolkit.cli import main, model_commands
 from nbtoolkit.common.errors import AlreadyExists
+from nbtoolkit.data import RowKinds
+from nbtoolkit.evaluation.tasks import LABELS as LABELS_TASK
 from nbtoolkit.events import Progress
 from nbtoolkit.model import answer_tables, labelling
 from nbtoolkit.model.generation import Request
@@ -207,3 +210,73 @@ def test_the_command_continues_sampled_answers_and_takes_labels_and_a_schema(mod
     assert main(["generate", "run", "sky", "--schema", "schema.json", "--output", "json.csv"]) == 0
     assert read("json.csv") == [{"prompt": "What colour is sky?", "answer": '"blue"', "was_cut": "false"}]
     assert main([*command, "--confidence"]) == 2 and "--temperature has no use" in capsys.readouterr().err
+
+
+LONG = "Credit reporting, credit repair services, or other personal consumer reports"
+
+
+@pytest.mark.parametrize(
+    ("answers", "label_count", "has_classes"),
+    [
+        (["Mortgage", "Debt collection", LONG], 3, True),
+        (["Thanks!", LONG, LONG + " again"], 0, False),
+        (list(map(str, range(77))), 77, True),
+        (["1", "10", "100"], 3, True),
+        ([str(7 * number) for number in range(30)], 30, False),
+        (['{"nights": 1}', '{"nights": 2}'], 2, False),
+    ],
+)
+def test_classes_are_told_from_stock_replies_amounts_and_records(answers, label_count, has_classes):
+    kinds = nbt.load_data([{"prompt": f"Row {n}", "response": text} for n, text in enumerate(answers * 3)]).kinds
+    assert (len(kinds.labels), kinds.has_classes) == (label_count, has_classes)
+
+
+def test_a_long_label_is_offered_and_scored_after_the_run_is_reopened(tiny_model):
+    answers = {"sky": "Mortgage", "grass": "Debt collection", "coal": LONG}
+    data = nbt.load_data([{"text": thing, "label": label} for thing, label in answers.items()] * 4)
+    _, run = trained(tiny_model(), data=data, max_steps=1, verify=False)
+    reopened = nbt.load_run(run)
+    assert set(nbt.classify(reopened, "coal").probabilities) == set(answers.values())
+    assert nbt.evaluate(reopened, data[:3], forgetting=False).task == LABELS_TASK
+
+
+def trained_as(model, monkeypatch, **changes):
+    monkeypatch.setattr(model, "trained", replace(model.trained, **changes))
+
+
+def test_json_is_written_unless_a_confidence_is_asked_for(model, monkeypatch):
+    trained_as(model, monkeypatch, kinds=RowKinds(labels=('{"a": 1}', '{"a": 2}')))
+    assert nbt.label(model, pd.Series(["sky"])).to_dict("list") == {"answer": ["blue"]}
+    assert nbt.label(model, pd.Series(["sky"]), confidence=True).answer[0].startswith('{"a"')
+
+
+def test_whole_numbers_beside_a_gap_are_written_as_in_training(model, monkeypatch):
+    table = pd.DataFrame({"thing": [7, None]})
+    for source in (table, table["thing"]):
+        assert labelling._rows_of_table(model, source, None, Events())[0].question == "What colour is 7?"
+    trained_as(model, monkeypatch, kinds=RowKinds(labels=("7", "8")))
+    assert nbt.classify(model, "sky", labels=table["thing"].dropna().unique()) == "7"
+
+
+def test_a_column_that_changes_the_system_prompt_is_named_and_can_be_ignored(model):
+    table = pd.DataFrame({"thing": ["sky"], "system": ["CRM"]})
+    table.to_csv("crm.csv", index=False)
+    for source in (table, "crm.csv"):
+        for ignore in ((), "system"):
+            events = Events()
+            nbt.label(model, source, "out.csv", ignore=ignore, overwrite=True, progress=events)
+            assert ("'system' gives the system prompt" in events.notes) == (not ignore)
+        assert (read()[0]["answer"], read()[0]["system"]) == ("blue", "CRM")
+
+
+def test_a_dataframe_is_read_as_a_file_is(model):
+    in_index = pd.DataFrame({"thing": ["coal"], "note": ["sky"]}).set_index("thing")
+    for table in (in_index, pd.DataFrame({"what": ["coal"], "id": [1]})):
+        assert nbt.label(model, table).answer.tolist() == ["black"]
+    with pytest.raises(nbt.ToolkitError, match="not clear which column holds the prompts"):
+        nbt.label(model, pd.DataFrame({"left": ["coal"], "right": ["sky"]}))
+    with pytest.raises(nbt.ToolkitError, match="row 0: A prompt is"):
+        nbt.label(model, pd.Series([["the", "coal"]]), "out.csv")
+    Path("in.jsonl").write_text('{"thing": "coal"}\n{"thing":\n', encoding="cp1250")
+    nbt.label(model, "in.jsonl", "out.csv", on_error="skip", encoding="cp1250", overwrite=True)
+    assert [row["answer"] for row in read()] == ["black"]

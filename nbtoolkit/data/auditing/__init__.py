@@ -24,7 +24,7 @@ from nbtoolkit.data.auditing.labels import (
     usual_spellings,
 )
 from nbtoolkit.data.auditing.repeats import Repeats, record_in, texts_of
-from nbtoolkit.data.chat.row_kinds import RowKinds, is_short
+from nbtoolkit.data.chat.row_kinds import RowKinds
 from nbtoolkit.data.loading import load_for_any
 from nbtoolkit.data.messages import is_answer, say
 from nbtoolkit.data.records import counted, rows_of, shortened
@@ -102,8 +102,8 @@ class _Auditor:
         # Rewordings repeat an answer about a document, which does not make it a label.
         passages = [source and source.passage for source in train.provenance]
         answers = {index: row.answer.strip() for index, row in enumerate(self._rows) if not passages[index]}
-        has_labels = RowKinds.of({"messages": [say("assistant", answer)]} for answer in answers.values()).labels
-        self._labels = {index: answer for index, answer in answers.items() if has_labels and is_short(answer)}
+        labels = set(RowKinds.of({"messages": [say("assistant", answer)]} for answer in answers.values()).labels)
+        self._labels = {index: answer for index, answer in answers.items() if answer in labels}
         # A model puts a record together from its fields, so one that is rare, or near another, is no fault.
         given = Counter(self._labels.values())
         records = {label: label for label in given if record_in(label)}

@@ -24,6 +24,13 @@ _TOOLS_KEPT = 50
 _MOST_LABELS = 5000
 _SHORT_WORDS = 8
 _SHORT_CHARACTERS = 80
+# Among short labels, one that is given again may be as long as "Credit reporting, credit repair services, or ...".
+_LONGEST_LABEL = 200
+# More different numbers than this are no scale of grades, unless they are consecutive.
+_MOST_GRADES = 12
+_NEARLY_CONSECUTIVE = 1.1
+_JSON_STARTS = ("{", '["', "[{", "[]")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _IDENTIFIER = re.compile(r"[^\W_]+(_[^\W_]+)+")
 # Scripts that have no spaces between words, and about how many characters make a word in each.
 UNSPACED_SCRIPTS = (
@@ -48,7 +55,7 @@ class RowKinds:
     wraps_tools: bool = True
     """Whether such schemas get the wrapper. Runs of format 1 gave them to the template as they came."""
     labels: tuple[str, ...] = ()
-    """The answers, if they are labels: short, and often given more than once or written like lost_card."""
+    """The answers, if they are labels: mostly short, and often given more than once or written like lost_card."""
     image_size: int | None = None
     """The size at which the rows' images are shown to the model. None without images, or until a plan has chosen it."""
 
@@ -57,12 +64,23 @@ class RowKinds:
         """Whether any answer begins with reasoning."""
         return self.reasoning in ("always", "mixed")
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether the labels are all the answers that there can be. JSON and amounts are made anew for each prompt."""
+        if not self.labels or all(label.startswith(_JSON_STARTS) for label in self.labels):
+            return False
+        if len(self.labels) <= _MOST_GRADES or not all(map(_NUMBER.fullmatch, self.labels)):
+            return True
+        numbers = [int(label) for label in self.labels if label.isdecimal()]
+        return len(numbers) == len(self.labels) and max(numbers) - min(numbers) < _NEARLY_CONSECUTIVE * len(numbers)
+
     @classmethod
     def of(cls, rows: Iterable[RowDict]) -> RowKinds:
         """Find the kinds in one pass over the rows."""
         answer_count = 0
         reasoned_count = 0
         short_answers: Counter[str] = Counter()
+        longer_answers: Counter[str] = Counter()
         has_calls = False
         has_bare_tools = False
         tools: dict[str, None] = {}  # A set that keeps its order.
@@ -76,6 +94,8 @@ class RowKinds:
                     text = split_reasoning(answer["content"])[1].strip()
                     if is_short(text):
                         short_answers[text] += 1
+                    elif _may_be_a_label(text) and (text in longer_answers or len(longer_answers) < _MOST_LABELS):
+                        longer_answers[text] += 1
             for tool in row.get("tools", ()):
                 has_bare_tools = has_bare_tools or is_bare(tool)
                 if len(tools) < _TOOLS_KEPT:
@@ -85,7 +105,7 @@ class RowKinds:
             calls=has_calls,
             tools=tuple(tools),
             has_bare_tools=has_bare_tools,
-            labels=tuple(sorted(short_answers)) if _are_labels(short_answers, answer_count) else (),
+            labels=_labels_among(short_answers, longer_answers, answer_count),
         )
 
     @classmethod
@@ -124,10 +144,20 @@ def _reasoning_mode(reasoned_count: int, answer_count: int) -> str:
     return "always" if reasoned_count == answer_count else "mixed"
 
 
-def _are_labels(short_answers: Counter[str], answer_count: int) -> bool:
-    """Whether nine answers in ten are short, and either a third are repeats or most are identifiers."""
-    if len(short_answers) > _MOST_LABELS or short_answers.total() < 0.9 * answer_count:
-        return False
-    repeats = sum(count for count in short_answers.values() if count > 1)
-    identifiers = sum(count for text, count in short_answers.items() if _IDENTIFIER.fullmatch(text))
-    return 3 * repeats >= answer_count or 2 * identifiers > answer_count
+def _may_be_a_label(answer: str) -> bool:
+    return 0 < len(answer) <= _LONGEST_LABEL and "\n" not in answer and not answer.startswith(_JSON_STARTS)
+
+
+def _labels_among(short_answers: Counter[str], longer_answers: Counter[str], answer_count: int) -> tuple[str, ...]:
+    """The short answers and the repeated longer ones, if these are labels.
+
+    For that, they must be nine answers in ten, and either a third must be repeats or most must be identifiers.
+    """
+    repeated = Counter({text: count for text, count in longer_answers.items() if count > 1})
+    # Where most of them are long, they are stock replies.
+    labels = short_answers + repeated if len(repeated) <= len(short_answers) else short_answers
+    if len(labels) > _MOST_LABELS or labels.total() < 0.9 * answer_count:
+        return ()
+    repeats = sum(count for count in labels.values() if count > 1)
+    identifiers = sum(count for text, count in labels.items() if _IDENTIFIER.fullmatch(text))
+    return tuple(sorted(labels)) if 3 * repeats >= answer_count or 2 * identifiers > answer_count else ()

@@ -84,10 +84,13 @@ def read_frame(frame: DataFrame) -> Iterator[Record]:
     index_names = [name for name in dict.fromkeys(frame.index.names) if name is not None and name not in frame.columns]
     if index_names:
         frame = frame.reset_index(index_names)
-    for name, column in frame.items():
-        if _was_whole_numbers(column):
-            frame = frame.astype({name: "Int64"})
-    return numbered_records(_frame_rows(frame), "the DataFrame")
+    return numbered_records(_frame_rows(with_whole_numbers(frame)), "the DataFrame")
+
+
+def with_whole_numbers(frame: DataFrame) -> DataFrame:
+    """The frame with whole numbers again in the columns where pandas has made floats of them."""
+    names = [name for name, column in frame.items() if _was_whole_numbers(column)]
+    return frame.astype(dict.fromkeys(names, "Int64")) if names else frame
 
 
 def _was_whole_numbers(column: Series) -> bool:

@@ -166,7 +166,7 @@ class LabelStep(WorkbenchStep):
     @property
     def _knows_labels(self) -> bool:
         run = self._run_picker.run
-        return run is not None and bool(run.record.trained.kinds.labels)
+        return run is not None and run.record.trained.kinds.has_classes
 
     @property
     def _classifies(self) -> bool:
