@@ -179,7 +179,7 @@ def as_list(given: object, template: PromptTemplate | None) -> tuple[list[object
             return [_row_or_no_prompt(row, template) for row in records_of(given)], False
         if template and hasattr(given, "iloc") and _is_row(given.to_dict(), template):
             return [_row_or_no_prompt(given.to_dict(), template)], True
-        if hasattr(given, "iloc") and isinstance(given, Iterable):  # One of its columns.
+        if hasattr(given, "to_frame") and hasattr(given, "iloc"):  # One of its columns.
             given = [_cell_as_prompt(cell, template) for cell in with_whole_numbers(given.to_frame()).iloc[:, 0]]
     if isinstance(given, str | Mapping) or _is_image(given):
         return [given], True

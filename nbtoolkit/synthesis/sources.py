@@ -126,15 +126,16 @@ def rows_in(source: object, kind: str, options: dict[str, Any]) -> Data:
 def _read(source: object, kind: str, options: dict[str, Any]) -> Data:
     """Load the rows, which need no answers."""
     if isinstance(source, list | tuple) and source and all(map(_is_image_file, source)):
-        records = [{"images": image} for image in source]
-        return load_data(records, **{"image": "images", "response": ""} | options)
+        options = {"image": "images", "response": ""} | options
+        return load_data([{"images": image} for image in source], **options)
     if "prompt" in options and "response" not in options:
         return _with_any_answers(source, kind, options)
     try:
         return load_data(source, **options)
     except UnclearColumns as error:
         only_column = {"prompt": error.columns[0]} if len(error.columns) == 1 else {}
-        return load_data(source, **only_column | {"response": ""} | options)
+        options = only_column | {"response": ""} | options
+        return load_data(source, **options)
 
 
 def _is_image_file(item: object) -> bool:
