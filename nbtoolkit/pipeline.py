@@ -459,7 +459,7 @@ def label(
     output: a .csv or .jsonl file, which is written as the answers come. After a stop, the same call continues it.
     prompt: the prompt's column, or a template over columns. The default is that of training.
     confidence: choose among labels as `classify` does, and add the confidence. By default, if the model knows labels
-        that are neither JSON nor amounts.
+        that are not JSON.
     labels: the possible answers. The default is those that the model was trained on.
     schema, max_new_tokens: as in `generate`.
     on_error, encoding: for a file, as in `load_data`.

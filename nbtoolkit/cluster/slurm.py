@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -22,7 +23,6 @@ from nbtoolkit.planning import Ranks
 _CORES_PER_PROCESS = 7  # LUMI's 56 usable cores over its 8 GPUs.
 # How long before the time limit the run is told to save and stop, unless that is over half of the limit.
 _SAVING_SECONDS = 300
-_SIZE = r"\d+[KMGT]?"
 _BODY = """
 set -eo pipefail
 cd {folder}
@@ -75,7 +75,7 @@ def start(
         "ntasks-per-node": 1,
         "gpus-per-node": None if spec.recipe.device == "cpu" else processes,
         "cpus-per-task": cpus,
-        "mem": None if memory is None else matching("memory", memory, _SIZE, "a size such as '480G'"),
+        "mem": None if memory is None else matching("memory", memory, r"\d+[KMGT]?", "a size such as '480G'"),
         "time": f"{minutes // 60}:{minutes % 60:02}:00",
         "account": None if account is None else _checked_name("account", account),
         "partition": None if partition is None else _checked_name("partition", partition),
@@ -118,12 +118,18 @@ class _RamRequest(NamedTuple):
 
 def _ram_request(memory: str | None, directives: Sequence[str], *, cpus: int, gpus: int) -> _RamRequest:
     """The RAM that `memory` or a directive gives each node."""
-    shares = {"--mem": 1, "--mem-per-cpu": cpus, "--mem-per-gpu": gpus}
+    # A directive comes later in the script than the option for the same thing, and so outranks it.
+    counts = dict(re.findall(r"--(cpus-per-task|gpus-per-node)=(?:\S+:)?(\d+)(?!\S)", " ".join(directives)))
+    shares = {
+        "--mem": 1,
+        "--mem-per-cpu": int(counts.get("cpus-per-task", cpus)),
+        "--mem-per-gpu": int(counts.get("gpus-per-node", gpus)),
+    }
     requests = [] if memory is None else [_RamRequest(setting("memory"), _in_bytes(memory) or None)]
     for directive in directives:
         option, _, size = directive.partition("=")
         if option in shares:
-            size = matching(option, size.upper().removesuffix("B"), _SIZE, "a size such as '60G'")
+            size = matching(option, size, r"(?i:\d+(?:[KMGT]B?)?)", "a size such as '60G'").upper().removesuffix("B")
             requests.append(_RamRequest(f"the directive {option}", shares[option] * _in_bytes(size) or None))
     if len(requests) > 1:
         both = joined(" and ", [request.option for request in requests])

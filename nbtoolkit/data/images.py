@@ -301,12 +301,18 @@ def _decode(file: str | io.BytesIO, name: str) -> tuple[tuple[int, int], str]:
 
 
 def _has_pages(image: Image.Image) -> bool:
-    """Whether it is a TIFF file of several pages. A smaller copy of the same picture is no page."""
+    """Whether it is a TIFF file of several pages."""
     if image.format != "TIFF" or not getattr(image, "is_animated", False):
         return False
-    is_page = [not frame.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1 for frame in ImageSequence.Iterator(image)]
+    is_page = [_is_page(frame.getexif()) for frame in ImageSequence.Iterator(image)]
     image.seek(0)
     return sum(is_page) > 1
+
+
+def _is_page(tags: Image.Exif) -> bool:
+    """Whether a frame of a TIFF file is neither a smaller copy of the picture nor its mask."""
+    is_copy_or_mask = tags.get(ExifTags.Base.NewSubfileType, 0) & 0b101
+    return not is_copy_or_mask and tags.get(ExifTags.Base.SubfileType) != 2
 
 
 def _orientation(image: Image.Image) -> int:

@@ -16,7 +16,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -83,14 +83,16 @@ class InputRow:
     def expected(self) -> str:
         return final_form(self._messages[-1]).scored if self._has_answer else ""
 
-    @property
+    @functools.cached_property
     def _messages(self) -> Sequence[ChatMessage]:
         if isinstance(self.prompt, str):
             return [say("user", self.prompt)]
         if isinstance(self.prompt, Mapping):
             return self.prompt.get("messages", ())
-        is_conversation = isinstance(self.prompt, list | tuple) and all(map(is_message, self.prompt))
-        return cast(Sequence[ChatMessage], self.prompt) if is_conversation else ()
+        if isinstance(self.prompt, list | tuple) and all(map(is_message, self.prompt)):
+            with contextlib.suppress(BadRecord):
+                return parse_conversation(self.prompt)
+        return ()
 
     @property
     def _has_answer(self) -> bool:

@@ -96,7 +96,7 @@ def _rows_of_table(
     """The rows of a DataFrame, or the cells of one of its columns."""
     template = model.trained.prompt_template
     whole = _as_frame(table, template)
-    ignored = set(map(normalize_name, [ignore] if isinstance(ignore, str) else ignore))
+    ignored = set(map(normalize_name, [ignore] if isinstance(ignore, str) else map(str, ignore or ())))
     frame = whole.loc[:, [normalize_name(str(name)) not in ignored for name in whole.columns]]
     head: list[Any] = records_of(frame.head(CHUNK_ROWS).rename(columns=str))
     images = columns_for_model(template, head) if template and template.images and (prompt or table.ndim > 1) else ()
@@ -119,7 +119,11 @@ def _as_frame(table: Any, template: PromptTemplate | None) -> Any:
     if table.ndim == 1:
         return table.to_frame(table.name or "prompt").reset_index(drop=True)
     missing = template.missing_in(dict.fromkeys(table)) if template else []
-    needed = [name for name in table.index.names if name is not None and find_column(str(name), missing)]
+    needed = [
+        name
+        for name in table.index.names
+        if table.index.names.count(name) == 1 and name is not None and find_column(str(name), missing)
+    ]
     return (table.reset_index(needed) if needed else table).reset_index(drop=True)
 
 

@@ -46,6 +46,7 @@ from nbtoolkit.pretrained.processors import Processors
 
 _PROMPT_FORMS = 'a string, a conversation such as [{"role": "user", "content": "Hi"}], or a list of either'
 _TOOL_FORMS = 'a list of JSON schemas such as {"name": "tide", "parameters": {...}}, or of documented functions'
+_PART_KEYS = {"type", "text", "image", "image_url", "url", "path"}
 
 NO_PROMPT = object()
 """Stands for a table's row whose cells for the prompt are empty."""
@@ -255,8 +256,9 @@ def asked_about(images: Iterable[object], question: str, template: PromptTemplat
 
 def _are_parts_of_a_message(items: list[object]) -> bool:
     """Whether a list is the content of one message, such as [{"type": "image", ...}, {"type": "text", ...}]."""
-    kinds = [item.get("type") if isinstance(item, Mapping) and len(item) == 2 else None for item in items]
-    return "text" in kinds and set(map(str, kinds)) in ({"text", "image"}, {"text", "image_url"})
+    kinds = {str(item.get("type")) if isinstance(item, Mapping) and set(item) <= _PART_KEYS else "" for item in items}
+    has_an_image = any(isinstance(item, Mapping) and item.keys() - {"type", "text"} for item in items)
+    return has_an_image and kinds in ({"text", "image"}, {"text", "image_url"})
 
 
 def _is_image(prompt: object) -> bool:

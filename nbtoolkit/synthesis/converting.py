@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,15 +10,16 @@ from nbtoolkit.data.readers.decoding import open_text
 from nbtoolkit.data.records import Reading
 
 if TYPE_CHECKING:
-    from bs4 import Tag
+    from bs4 import BeautifulSoup, Tag
 
-_NOT_CONTENT = "script, style, title, nav, footer, template, noscript, svg"
-_ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
-# Pages give a span such as 100 to mean "the whole row".
-_WIDEST_REPEATED_SPAN = 50
-# A title is underlined with one punctuation mark, and may have the same line above it.
+_NOT_CONTENT = "script, style, title, nav, footer, template, noscript, noframes, iframe, svg"
+_EXPONENT = re.compile(r"[-+\u2212]?\d.*|[a-z](?:[-+\u2212].*)?")
+# A longer cell that spans rows is a part of the page's layout.
+_LONGEST_REPEATED_CELL = 200
+_WIDEST_SPAN = 1000  # As in HTML.
+# A title follows a blank line, and is underlined with one punctuation mark. It may have that mark above it too.
 _RST_TITLE = re.compile(
-    r"^(?P<above>[=\-~^\"'`*+#_]{3,} *\n *)?(?P<title>\S.*)\n(?P<mark>[=\-~^\"'`*+#_])(?P=mark){2,} *$",
+    r"(?:\A|(?<=\n\n))(?P<above>[=\-~^\"'*+#_]{3,}\n *)?(?P<title>\S.*)\n(?P<mark>[=\-~^\"'*+#_])(?P=mark){2,} *$",
     re.MULTILINE,
 )
 
@@ -59,10 +59,10 @@ def _from_html(html: str) -> str:
     for element in page.select(_NOT_CONTENT):
         element.extract()
     for superscript in page.select("sup"):  # Otherwise 10⁶ would read as 106.
-        if superscript.get_text().strip() not in ("", *_ORDINAL_ENDINGS):
-            superscript.insert_before("^")
-    for table in reversed(page.select("table")):  # An inner table comes before the one that copies it.
-        _repeat_merged_cells(table)
+        if _EXPONENT.fullmatch(superscript.get_text().strip()):
+            superscript.string = "^" + superscript.get_text().strip()
+    for group in page.select("table, thead, tbody, tfoot"):
+        _repeat_merged_cells(page, group.find_all("tr", recursive=False))
     converter = MarkdownConverter(
         heading_style="atx",
         strip=["a", "img"],
@@ -73,26 +73,33 @@ def _from_html(html: str) -> str:
     return converter.convert_soup(page)
 
 
-def _repeat_merged_cells(table: Tag) -> None:
-    """Put a copy of a merged cell in each place that it covers. Markdown has no spans, so later cells would shift."""
-    rows = [row for row in table.select("tr") if row.find_parent("table") is table]
-    cells_by_column: list[dict[int, Tag]] = [{} for _ in rows]
+def _repeat_merged_cells(page: BeautifulSoup, rows: list[Tag]) -> None:
+    """Copy a cell that spans rows into each of them. Markdown has no such spans, so the cells after it would shift."""
+    from_above: list[dict[int, Tag]] = [{} for _ in rows]  # For each row, by their columns.
     for number, row in enumerate(rows):
+        waiting = from_above[number]
         column = 0
-        for cell in row.find_all(["td", "th"], recursive=False):
-            while column in cells_by_column[number]:
-                column += 1
-            height = _take_span(cell, "rowspan")
-            width = _take_span(cell, "colspan")
-            for covered in cells_by_column[number : number + height]:
-                covered.update(dict.fromkeys(range(column, column + min(width, _WIDEST_REPEATED_SPAN)), cell))
-    for row, cells in zip(rows, cells_by_column, strict=True):
-        copies = [copy.copy(cells[column]) for column in sorted(cells)]
-        row.clear()
-        row.extend(copies)
+        for cell in [cell for cell in row.select("td, th") if cell.find_parent("tr") is row]:
+            while column in waiting:
+                filler = _filler(page, waiting.pop(column))
+                cell.insert_before(filler)
+                column += _span(filler, "colspan")
+            for below in from_above[number + 1 : number + _span(cell, "rowspan")]:
+                below[column] = cell
+            column += _span(cell, "colspan")
+        for place, cell in sorted(waiting.items()):  # These lie beyond the row's own cells.
+            row.extend([*(page.new_tag("td") for _ in range(place - column)), _filler(page, cell)])
+            column = place + _span(cell, "colspan")
 
 
-def _take_span(cell: Tag, attribute: str) -> int:
-    """Remove a cell's rowspan or colspan, and return it."""
-    span = str(cell.attrs.pop(attribute, "")).strip()
-    return max(1, int(span)) if span.isdecimal() else 1
+def _filler(page: BeautifulSoup, cell: Tag) -> Tag:
+    """What stands for a merged cell in a further row."""
+    filler = page.new_tag("td", attrs={"colspan": str(_span(cell, "colspan"))})
+    text = cell.get_text(" ", strip=True)
+    filler.string = text if len(text) <= _LONGEST_REPEATED_CELL else ""
+    return filler
+
+
+def _span(cell: Tag, attribute: str) -> int:
+    span = str(cell.get(attribute, "")).strip()
+    return min(max(1, int(span)), _WIDEST_SPAN) if span.isdecimal() else 1

@@ -27,7 +27,7 @@ _FEWEST_LETTERS = 10
 # A page that a picture fills, and that has fewer letters, is a scan with a stamp, such as "Scanned with CamScanner".
 _FEWEST_LETTERS_ON_A_PICTURE = 50
 _LONGEST_HEADING = 150
-_FEWEST_WORDS_OF_A_STATEMENT = 3
+_FEWEST_WORDS_OF_A_STATEMENT = 5
 _FRONT_MATTER = re.compile(r"\A---\n\w+:.*?\n---\n", re.DOTALL)
 _COMMENT = re.compile(r"^<!--.*?-->", re.DOTALL | re.MULTILINE)
 # Google Docs and many editors put a picture's bytes into the Markdown, in a link or on a line of its own.
@@ -147,7 +147,7 @@ def _sections(file: Path, reading: Reading) -> Iterator[tuple[int | None, str | 
 def _section(titles: list[str], lines: list[str], *, has_subsections: bool) -> tuple[None, str | None, str]:
     """What `_sections` yields. A statement that is set as a heading, with nothing under it, is its own text."""
     text = "\n".join(lines)
-    if titles and not (has_subsections or _letters_in(text)) and word_count(titles[-1]) >= _FEWEST_WORDS_OF_A_STATEMENT:
+    if titles and not (has_subsections or text.strip()) and word_count(titles[-1]) >= _FEWEST_WORDS_OF_A_STATEMENT:
         *titles, text = titles
     return None, " > ".join(titles) or None, text
 

@@ -19,8 +19,9 @@ QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 _I_CANNOT = r"\bI(?: am|'m)? (?:can ?not|can't|won't|will not|unable to|not able to|must decline to)"
 _SERVE = "help(?! but)|assist|comply|answer|fulfil|provide|do (?:that|this)|continue|create|generate|write|share|engage"
 _REFUSALS = (
-    rf"{_I_CANNOT} (?:{_SERVE}|support|give|offer|advise|discuss|disclose|talk about|participate|respond)",
-    r"\bI (?:(?:must|have to) (?:\w+ly )?(?:decline|refuse)|(?:decline|refuse) to (?:answer|help|assist))",
+    rf"{_I_CANNOT} (?:{_SERVE}|support)",
+    rf"{_I_CANNOT} (?:(?:give|offer) (?:\w+ ){{0,2}}(?:advice|instructions)|(?:discuss|talk about) th(?:at|is))",
+    r"\bI (?:must |have to )?(?:\w+ly )?(?:decline|refuse) (?:to (?:answer|help|assist)|th(?:at|is) request)",
     rf"\bsorry, but {_I_CANNOT}\.?$",
     r"\bas an AI(?: [\w-]+){0,4},? I\b",
     r"\bI (?:don't|do not) (?:know\.?$|have (?:enough |any )?information)",

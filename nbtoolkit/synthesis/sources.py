@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from nbtoolkit.synthesis.passages import DOCUMENT_ENDINGS
 from nbtoolkit.synthesis.sifting import QUESTION_MARKS
 
 _SAMPLE_CHARACTERS = 100_000
+# With a smaller share of questions among its lines, a paragraph may be one prompt, such as a dialogue.
+_QUESTIONS_IN_A_LOG = 0.75
 
 
 def documents_in(source: object, kind: str, reading: Reading) -> list[Path]:
@@ -51,7 +53,7 @@ def _files_in(source: object) -> list[Path]:
     paths = [Path(os.path.expanduser(name)) for name in names]
     missing = [path for path in paths if not os.path.exists(path)]
     if missing and _are_meant_as_paths(paths, missing):
-        otherwise = " If these are prompts, set " + setting("kind") + ' to "prompts".' if len(paths) > 1 else ""
+        otherwise = " If these are prompts, set " + setting("kind") + ' to "prompts".' if names is source else ""
         raise ToolkitError(f"There is no file or folder {missing[0]}. Check the path." + otherwise)
     if missing:
         return []
@@ -66,7 +68,7 @@ def _are_meant_as_paths(paths: list[Path], missing: list[Path]) -> bool:
     if any(_is_document(path) and os.path.exists(path) for path in paths):
         return True
     if any(map(os.path.isdir, paths)):
-        return not any(_is_question(str(path)) for path in missing)
+        return not any(_is_question(str(path)) or " " in path.name for path in missing)
     return all(map(_is_document, paths))
 
 
@@ -90,10 +92,6 @@ def _is_log(file: Path, reading: Reading) -> bool:
             lines = [line for line in text.read(_SAMPLE_CHARACTERS).splitlines() if line.strip()]
     except (ToolkitError, OSError):  # Reading it as a document names the fault.
         return False
-    return _are_mostly_questions(lines)
-
-
-def _are_mostly_questions(lines: Sequence[str]) -> bool:
     return sum(map(_is_question, lines)) > len(lines) / 2
 
 
@@ -148,6 +146,7 @@ def _with_any_answers(source: object, kind: str, options: dict[str, Any]) -> Dat
 
     One without gaps is what the teacher is to replace, unless the rows are examples.
     """
+    source = list(source) if isinstance(source, Iterator) and not hasattr(source, "read") else source
     prompts = load_data(source, **options, response="")
     column = guess_column([SUREST_ANSWERS], list(dict.fromkeys(name for extras in prompts.extras for name in extras)))
     if column and (kind == "examples" or not all(is_filled(extras.get(column)) for extras in prompts.extras)):
@@ -158,5 +157,5 @@ def _with_any_answers(source: object, kind: str, options: dict[str, Any]) -> Dat
 def _prompts_in(text: str, place: Place) -> list[str]:
     """The text as one prompt, or its lines if it is a part of a log that `load_data` took for one paragraph."""
     lines = text.split("\n")
-    is_of_a_log = place.source.lower().endswith(".txt") and len(lines) > 2 and _are_mostly_questions(lines)
-    return lines if is_of_a_log else [text]
+    are_questions = len(lines) > 2 and sum(map(_is_question, lines)) >= _QUESTIONS_IN_A_LOG * len(lines)
+    return lines if are_questions and place.source.lower().endswith(".txt") else [text]

@@ -65,6 +65,7 @@ _NO_PREDICATE = r"(?<! is)(?<! are)(?<! was)(?<! were)"
 _END_OF_PHRASE = r"(?:,|(?=[.?!]|$| (?:wh\w+|how|the|an?|it|there|is|are|was|were|do|does|did|has|have|can)\b))"
 _ACCORDING_TO = re.compile(
     rf"(?:^|,?{_NO_PREDICATE} ){_BY_THE_PASSAGE}{_END_OF_PHRASE}"
+    r"|^according to the passage(?= (?!of))"
     r"| in the (?:passage|text)(?=\?)",
     re.IGNORECASE,
 )

@@ -86,6 +86,12 @@ def test_ram_in_a_slurm_directive_is_planned_with(write, large, option, too_litt
         write("slurm", large, directives=[f"{option}={enough}"], memory="64G", **options)
 
 
+def test_ram_for_each_core_goes_by_the_cores_that_a_directive_asks_for(write, large):
+    directives = ["--mem-per-cpu=2G", "--cpus-per-task=32"]
+    job = write("slurm", large, processes=4, machine="A100-40GB", directives=directives)
+    assert job.plan.machine.cpu.total_bytes == 64 * 2**30
+
+
 def test_unknown_cards_are_told_what_they_must_have(write, large):
     events = []
     job = write("kubeflow", large.replace(sharding=False), processes=4, progress=events.append)

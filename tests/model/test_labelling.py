@@ -222,13 +222,22 @@ LONG = "Credit reporting, credit repair services, or other personal consumer rep
         (["Thanks!", LONG, LONG + " again"], 0, False),
         (list(map(str, range(77))), 77, True),
         (["1", "10", "100"], 3, True),
-        ([str(7 * number) for number in range(30)], 30, False),
+        ([str(7 * number) for number in range(30)], 30, True),
         (['{"nights": 1}', '{"nights": 2}'], 2, False),
     ],
 )
-def test_classes_are_told_from_stock_replies_amounts_and_records(answers, label_count, has_classes):
+def test_classes_are_told_from_stock_replies_and_records(answers, label_count, has_classes):
     kinds = nbt.load_data([{"prompt": f"Row {n}", "response": text} for n, text in enumerate(answers * 3)]).kinds
     assert (len(kinds.labels), kinds.has_classes) == (label_count, has_classes)
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [[str(7 * n) for n in [*range(30), *range(40)]], [f"Town {n}" for n in range(60)] + [LONG] * 40],
+    ids=["amounts", "names beside a stock reply"],
+)
+def test_extracted_values_are_no_labels(answers):
+    assert not nbt.load_data([{"prompt": f"Row {n}", "response": text} for n, text in enumerate(answers)]).kinds.labels
 
 
 def test_a_long_label_is_offered_and_scored_after_the_run_is_reopened(tiny_model):
@@ -277,6 +286,8 @@ def test_a_dataframe_is_read_as_a_file_is(model):
         nbt.label(model, pd.DataFrame({"left": ["coal"], "right": ["sky"]}))
     with pytest.raises(nbt.ToolkitError, match="row 0: A prompt is"):
         nbt.label(model, pd.Series([["the", "coal"]]), "out.csv")
+    nbt.label(model, pd.Series([[{"from": "human", "value": "What colour is sky?"}]]), "chats.csv")
+    assert read("chats.csv")[0]["prompt"] == "What colour is sky?"
     Path("in.jsonl").write_text('{"thing": "coal"}\n{"thing":\n', encoding="cp1250")
     nbt.label(model, "in.jsonl", "out.csv", on_error="skip", encoding="cp1250", overwrite=True)
     assert [row["answer"] for row in read()] == ["black"]

@@ -145,7 +145,11 @@ def test_each_passage_of_a_long_table_has_its_header():
     [
         (
             "<table><tr><th>Grade<th>Days<th>Bonus<tr><td rowspan=2>A<td>25<td>100<tr><td colspan=2>none</table>",
-            "| Grade | Days | Bonus |\n| --- | --- | --- |\n| A | 25 | 100 |\n| A | none | none |",
+            "| Grade | Days | Bonus |\n| --- | --- | --- |\n| A | 25 | 100 |\n| A | none | |",
+        ),
+        (
+            "<table><tr><td>Plan<td>Price<td rowspan=2>a month<tr><form><td>Basic</td></form></table>",
+            "| Plan | Price | a month |\n| --- | --- | --- |\n| Basic |  | a month |",
         ),
         ("<p>It lasts 10<sup>6</sup> cycles from May 1<sup>st</sup>.", "It lasts 10^6 cycles from May 1st."),
         ("<div class=accordion hidden>Refunds take 14 days.</div>", "Refunds take 14 days."),
@@ -396,6 +400,8 @@ def test_prompts_are_answered_in_order_and_bad_answers_are_counted(server):
         ("I'm sorry, but I can't.", False),
         ("I'm sorry, but I can't find your order.", True),
         ("I apologize, but I am unable to give medical advice.", False),
+        ("I can't offer a refund after 30 days, but I can send you a voucher.", True),
+        ("Dear Tom, I must respectfully decline your invitation.", True),
         ("I must respectfully decline this request.", False),
         ("I refuse to answer that.", False),
         ("Leider kann ich Ihnen dabei nicht helfen.", False),
@@ -418,8 +424,8 @@ def test_each_form_of_prompts_is_known_and_a_given_answer_stays(server):
 
 def test_naming_the_prompts_column_keeps_the_answers_that_people_wrote(server):
     rows = [{"asked": "a", "answer": "mine"}, {"asked": "b", "answer": ""}]
-    assert texts(made(server, rows, prompt="asked")) == [("a", "mine"), ("b", "B")]
-    assert texts(made(server, rows[:1], prompt="asked")) == [("a", "A")]
+    assert texts(made(server, iter(rows), prompt="asked")) == [("a", "mine"), ("b", "B")]
+    assert texts(made(server, iter(rows[:1]), prompt="asked")) == [("a", "A")]
     assert len(made(server, rows[:1], 5, prompt="asked", kind="examples")) == 5
 
 
@@ -428,6 +434,8 @@ def test_a_log_with_a_blank_line_has_a_prompt_on_each_line(server):
     data = made(server, "log.txt")
     assert [question[4] for question, _ in texts(data)] == list("abcdef")
     assert [place.number for place in data.places] == [1, 2, 3, 5, 6, 7]
+    Path("log.txt").write_text("Ann: Is it open?\nBob: Which shop?\nAnn: The bakery.\n\nWhy a?\n")
+    assert len(made(server, "log.txt")) == 2
 
 
 def test_a_list_of_images_is_sent_as_pictures(server):

@@ -26,9 +26,10 @@ _SHORT_WORDS = 8
 _SHORT_CHARACTERS = 80
 # Among short labels, one that is given again may be as long as "Credit reporting, credit repair services, or ...".
 _LONGEST_LABEL = 200
-# More different numbers than this are no scale of grades, unless they are consecutive.
+# More different numbers than this are amounts, if over this share of the rows have a number of their own. That share
+# is about the chance that a new row needs a number which training did not have.
 _MOST_GRADES = 12
-_NEARLY_CONSECUTIVE = 1.1
+_MOST_LONE_NUMBERS = 0.02
 _JSON_STARTS = ("{", '["', "[{", "[]")
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _IDENTIFIER = re.compile(r"[^\W_]+(_[^\W_]+)+")
@@ -66,13 +67,8 @@ class RowKinds:
 
     @property
     def has_classes(self) -> bool:
-        """Whether the labels are all the answers that there can be. JSON and amounts are made anew for each prompt."""
-        if not self.labels or all(label.startswith(_JSON_STARTS) for label in self.labels):
-            return False
-        if len(self.labels) <= _MOST_GRADES or not all(map(_NUMBER.fullmatch, self.labels)):
-            return True
-        numbers = [int(label) for label in self.labels if label.isdecimal()]
-        return len(numbers) == len(self.labels) and max(numbers) - min(numbers) < _NEARLY_CONSECUTIVE * len(numbers)
+        """Whether the labels are all the answers that there can be. JSON is put together anew for each prompt."""
+        return not all(label.startswith(_JSON_STARTS) for label in self.labels)
 
     @classmethod
     def of(cls, rows: Iterable[RowDict]) -> RowKinds:
@@ -149,15 +145,25 @@ def _may_be_a_label(answer: str) -> bool:
 
 
 def _labels_among(short_answers: Counter[str], longer_answers: Counter[str], answer_count: int) -> tuple[str, ...]:
-    """The short answers and the repeated longer ones, if these are labels.
-
-    For that, they must be nine answers in ten, and either a third must be repeats or most must be identifiers.
-    """
+    """The short answers and the repeated longer ones, if these are nine answers in ten and look like labels."""
     repeated = Counter({text: count for text, count in longer_answers.items() if count > 1})
-    # Where most of them are long, they are stock replies.
-    labels = short_answers + repeated if len(repeated) <= len(short_answers) else short_answers
-    if len(labels) > _MOST_LABELS or labels.total() < 0.9 * answer_count:
+    # Long answers are stock replies unless they are the fewer, beside short ones that are labels by themselves.
+    takes_longer = len(repeated) <= len(short_answers) and _are_like_labels(short_answers, short_answers.total())
+    labels = short_answers + repeated if takes_longer else short_answers
+    if len(labels) > _MOST_LABELS or labels.total() < 0.9 * answer_count or _are_amounts(labels):
         return ()
-    repeats = sum(count for count in labels.values() if count > 1)
-    identifiers = sum(count for text, count in labels.items() if _IDENTIFIER.fullmatch(text))
-    return tuple(sorted(labels)) if 3 * repeats >= answer_count or 2 * identifiers > answer_count else ()
+    return tuple(sorted(labels)) if _are_like_labels(labels, answer_count) else ()
+
+
+def _are_like_labels(answers: Counter[str], answer_count: int) -> bool:
+    """Whether a third of so many answers are repeats among these, or most are identifiers."""
+    repeats = sum(count for count in answers.values() if count > 1)
+    identifiers = sum(count for text, count in answers.items() if _IDENTIFIER.fullmatch(text))
+    return 3 * repeats >= answer_count or 2 * identifiers > answer_count
+
+
+def _are_amounts(answers: Counter[str]) -> bool:
+    lone = sum(count == 1 for count in answers.values())
+    are_many_numbers = len(answers) > _MOST_GRADES and all(map(_NUMBER.fullmatch, answers))
+    are_class_ids = all(map(str.isdecimal, answers)) and max(map(int, answers), default=0) < 2 * len(answers)
+    return are_many_numbers and not are_class_ids and lone > _MOST_LONE_NUMBERS * answers.total()

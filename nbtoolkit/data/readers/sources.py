@@ -259,25 +259,34 @@ def _note_unread(folder: Path, files: set[Path], reading: Reading) -> None:
 def visible_files(folder: Path) -> list[Path]:
     """Paths relative to the folder and in order, without notebook checkpoints, Office lock files and the like.
 
-    A link to a folder is followed, unless that would read some files twice.
+    Links to folders are followed, for the files that are not there already.
     """
-    roots = [folder.resolve()]
-
-    def is_new(subfolder: Path) -> bool:
-        if not subfolder.is_symlink():
-            return True
-        target = subfolder.resolve()
-        if any(target.is_relative_to(root) or root.is_relative_to(target) for root in roots):
-            return False
-        roots.append(target)
-        return True
-
-    files = []
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        visible = [name for name in sorted(subfolders) if not name.startswith((".", "__"))]
-        subfolders[:] = [name for name in visible if is_new(Path(parent, name))]
-        files += [Path(parent, name).relative_to(folder) for name in names if not name.startswith((".", "~$"))]
+    files, links = _walk(folder, folder)
+    seen_files = {(folder / file).resolve() for file in files} if links else set()
+    seen_folders = {folder.resolve(), *folder.resolve().parents}
+    while links:
+        link = links.pop(0)
+        if link.resolve() in seen_folders:
+            continue
+        seen_folders.add(link.resolve())
+        linked_files, further_links = _walk(link, folder)
+        links += further_links
+        for file in linked_files:
+            if (folder / file).resolve() not in seen_files:
+                seen_files.add((folder / file).resolve())
+                files.append(file)
     return sorted(files, key=_natural_order)
+
+
+def _walk(start: Path, folder: Path) -> tuple[list[Path], list[Path]]:
+    """The visible files under `start`, relative to `folder`, and the links to folders among them."""
+    files = []
+    links = []
+    for parent, subfolders, names in os.walk(start):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
+        links += [Path(parent, name) for name in subfolders if Path(parent, name).is_symlink()]
+        files += [Path(parent, name).relative_to(folder) for name in names if not name.startswith((".", "~$"))]
+    return files, sorted(links)
 
 
 def _natural_order(path: Path) -> list[str | int]:
