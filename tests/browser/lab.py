@@ -86,6 +86,10 @@ class Notebook:
         change = "([index, code]) => jupyterapp.shell.currentWidget.model.cells.get(index).sharedModel.setSource(code)"
         self.page.evaluate(change, [self._cells.index(name), code])
 
+    def clear(self, name):
+        remove = "index => jupyterapp.shell.currentWidget.model.cells.get(index).outputs.clear()"
+        self.page.evaluate(remove, self._cells.index(name))
+
     def run_all(self, *, wait=True):
         self.page.evaluate(_RUN, [0, "notebook:run-all-cells"])
         if wait:

@@ -1,5 +1,6 @@
 """What is shown is saved: a reload during training, then the notebook without a kernel, and through nbconvert."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import time
 
 import nbformat
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.browser.lab import PATIENCE, needs_chromium, open_notebook
 from tests.pipeline import colours
@@ -154,18 +155,31 @@ def test_what_is_shown_after_a_reload_is_saved_and_a_finished_run_shows_it_again
     assert output.locator("table").first.inner_text() == samples and "a prompt of step 6" in saved(notebook, "rewarded")
 
 
+def next_status(output, state, *, after=None):
+    """Wait for a status line that a reader sees. It is in a frame, unless the reloaded page got its widgets back."""
+    line = re.compile(f"^{state} · step")
+    deadline = time.monotonic() + PATIENCE / 1000
+    while True:
+        for place in (output, output.frame_locator("iframe:visible")):
+            with contextlib.suppress(Error):  # The frame keeps reloading, and may go at any moment.
+                if shown := set(place.get_by_text(line).locator("visible=true").all_text_contents()) - {after}:
+                    return shown.pop()
+        assert time.monotonic() < deadline, output.inner_text()
+        time.sleep(0.3)
+
+
 def test_a_reload_during_training_still_shows_progress(notebook):
-    notebook.run("endless", wait=False)
+    output = notebook.run("endless", wait=False)
     notebook.shows("endless", re.compile(r"Training · step \d\d"))
     notebook.save()
     notebook.reload()
-    status = notebook.output("endless").frame_locator("iframe").get_by_text("Training · step")
-    notebook.output("endless").scroll_into_view_if_needed()
-    for _ in range(2):
-        expect(status).not_to_have_text(status.text_content())
-        expect(status).to_be_visible()
+    output.scroll_into_view_if_needed()
+    status = None
+    for _ in range(3):
+        status = next_status(output, "Training", after=status)
     notebook.command("notebook:interrupt-kernel")
-    expect(notebook.output("endless").frame_locator("iframe").get_by_text("Stopped · step")).to_be_visible()
+    assert "of 1,000,000" in next_status(output, "Stopped")
+    notebook.clear("endless")  # Whether it has a curve of its own now depends on where the status was.
 
 
 def test_the_saved_notebook_shows_its_results_in_a_new_kernel_and_through_nbconvert(notebook):
