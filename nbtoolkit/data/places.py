@@ -48,6 +48,10 @@ class Places:
     def __init__(self, texts: pa.ChunkedArray) -> None:
         self.texts = texts
 
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Places:
+        return cls(pa.chunked_array([texts], pa.large_string()))
+
     def __len__(self) -> int:
         return len(self.texts)
 

@@ -206,6 +206,14 @@ def _key_in(variable: str | None) -> str:
     return key
 
 
+def _pattern_of(key: str) -> re.Pattern[str]:
+    """It matches the key, also where JSON has escaped some of its characters."""
+    spellings = (
+        one if one.isalnum() else rf"(?:\\{{0,3}}{re.escape(one)}|\\{{1,2}}u(?i:{ord(one):04x}))" for one in key
+    )
+    return re.compile("".join(spellings))
+
+
 class _Session:
     """The requests of one call. `run` fills `answers`, and drops the open requests as soon as `stop` is set."""
 
@@ -216,6 +224,7 @@ class _Session:
         self._endpoint = endpoint
         self._keep = keep
         self._key = _key_in(endpoint.key_variable)
+        self._key_pattern = _pattern_of(self._key)
         self._places = places
         self._failed_places: set[int] = set()
         self._has_answered = list(places) != list(range(len(places)))  # In an earlier call.
@@ -319,7 +328,7 @@ class _Session:
     def _read(self, reply: str, schema: JsonObject | None) -> Answer:
         """The answer in a server's reply. Under a schema, it fits or was cut."""
         if len(self._key) >= _SHORTEST_SECRET:
-            reply = self._without_key(reply)
+            reply = self._key_pattern.sub("[key]", reply)
         try:
             # Half a character could not be saved.
             choice = json.loads(to_json(json.loads(reply)["choices"][0]).encode(errors="replace"))
@@ -372,16 +381,8 @@ class _Session:
 
     def _quoted(self, said: object) -> str:
         """What a server or the client said, on one short line and without the key."""
-        words = self._without_key(str(said)) if self._key else str(said)
+        words = self._key_pattern.sub("[key]", str(said)) if self._key else str(said)
         return shortened("".join(filter(str.isprintable, " ".join(words.split()))), width=300).rstrip(".")
-
-    def _without_key(self, text: str) -> str:
-        """Blank the key, also where JSON has escaped some of its characters."""
-        spellings = (
-            one if one.isalnum() else rf"(?:\\{{0,3}}{re.escape(one)}|\\{{1,2}}u(?i:{ord(one):04x}))"
-            for one in self._key
-        )
-        return re.sub("".join(spellings), "[key]", text)
 
 
 def _fits(content: str, schema: JsonObject, waived_rules: Sequence[str]) -> bool:

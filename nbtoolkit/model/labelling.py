@@ -226,9 +226,12 @@ def _warn_of_other_system_prompts(model: Model, rows: Sequence[InputRow], progre
     trained = model.trained
     if not (trained.system or trained.some_rows_lacked_system):
         return
+    columns = dict.fromkeys(name for row in rows for name in row.cells)
+    system_columns = [name for name in columns if normalize_name(name) in SYSTEMS]
     for row in rows:
-        for name, cell in row.cells.items():
-            if normalize_name(name) in SYSTEMS and cell != trained.system and cell and cell == row.system:
+        for name in system_columns:
+            cell = row.cells.get(name)
+            if cell != trained.system and cell and cell == row.system:
                 problem = (
                     f"The column {name!r} gives the system prompt, such as {shortened(cell)!r}, unlike in training."
                 )

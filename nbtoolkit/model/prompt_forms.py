@@ -280,17 +280,21 @@ def _lacks_images(prompt: object, template: PromptTemplate) -> bool:
     return looks_like_image(prompt)
 
 
+def _names_an_image(text: str, needs_image: bool) -> bool:
+    """Whether a string is meant as an image's path. A model that takes only images needs less of a sign."""
+    if not needs_image:
+        return looks_like_image(text) and os.path.isfile(text)
+    if os.path.isdir(text):
+        raise ToolkitError(f"The prompt {text!r} is a folder. Give a list of the images in it.")
+    return looks_like_image(text) or os.path.isfile(text)
+
+
 def _with_images(model: Model, prompt: object) -> object:
     """A bare image, or columns with images, as a conversation. Any other prompt stays as it is."""
     template = model.trained.prompt_template
     needs_image = template is not None and not template.columns
     has_seen = model.trained.kinds.image_size or (template and template.images)
-    names_image = has_seen and isinstance(prompt, str) and looks_like_image(prompt)
-    if has_seen and needs_image and isinstance(prompt, str):
-        if os.path.isdir(prompt):
-            raise ToolkitError(f"The prompt {prompt!r} is a folder. Give a list of the images in it.")
-        names_image = names_image or os.path.isfile(prompt)
-    if _is_image(prompt) or (names_image and (needs_image or os.path.isfile(str(prompt)))):
+    if _is_image(prompt) or (has_seen and isinstance(prompt, str) and _names_an_image(prompt, needs_image)):
         return asked_about([prompt], "", template)
     if not isinstance(prompt, Mapping) or is_message(prompt):
         return prompt

@@ -23,6 +23,7 @@ from nbtoolkit.common.files import JsonObject
 from nbtoolkit.data import ChatFormat
 from nbtoolkit.data.chat.answers import Answer
 from nbtoolkit.data.messages import REASONING, say
+from nbtoolkit.data.readers.typed_tables import LARGEST_EXACT_FLOAT
 from nbtoolkit.installing import features
 
 if TYPE_CHECKING:
@@ -48,7 +49,6 @@ _KEYWORDS = {
     "allOf",
     "$ref",
 }
-_LARGEST_EXACT_FLOAT = 2**53
 _TOKENS_TO_CLOSE = 128
 # Past its limit, a model gets so many tokens to finish a string that cannot end yet. Then characters are tried in turn.
 _TOKENS_TO_END_A_STRING = 24
@@ -90,7 +90,7 @@ def _refuse_inexact_constants(part: JsonObject) -> JsonObject:
     """llguidance keeps a number as a float, which would give an answer with other last digits."""
 
     def check(digits: str) -> None:
-        if abs(int(digits)) > _LARGEST_EXACT_FLOAT:
+        if abs(int(digits)) > LARGEST_EXACT_FLOAT:
             raise _cannot_hold(f"it cannot write {digits} exactly, except as a string")
 
     if "const" in part or isinstance(part.get("enum"), list):

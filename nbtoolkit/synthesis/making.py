@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from nbtoolkit.common.errors import ToolkitError, count, not_one_of, one_of
 from nbtoolkit.common.files import JsonObject, PathLike, user_path
 from nbtoolkit.common.messages import setting
@@ -102,7 +100,7 @@ class Order:
         self._report(len(made.records), writer)
 
         data = load_data(made.records)
-        data.places = Places(pa.chunked_array([made.places], pa.large_string()))
+        data.places = Places.of(made.places)
         layout = "prompts with a teacher's answers" if self._kind == "prompts" else f"written from the {self._kind}"
         dropped = tuple(writer.sieve.dropped.most_common())
         data.origin = dataclasses.replace(self._origin, layout=layout, read_with=None, dropped=dropped)

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from nbtoolkit.common.errors import ToolkitError
 from nbtoolkit.common.messages import setting
 from nbtoolkit.data import Data, load_data
@@ -116,7 +114,7 @@ def rows_in(source: object, kind: str, options: dict[str, Any]) -> Data:
             records.append({"messages": messages, EXTRAS: extras})
             places.append(str(place._replace(number=place.number and place.number + offset)))
     prompts = load_data(records)
-    prompts.places = Places(pa.chunked_array([places], pa.large_string()))
+    prompts.places = Places.of(places)
     prompts.origin = dataclasses.replace(data.origin, answer_column=None)
     return prompts
 
@@ -148,8 +146,9 @@ def _with_any_answers(source: object, kind: str, options: dict[str, Any]) -> Dat
     """
     source = list(source) if isinstance(source, Iterator) and not hasattr(source, "read") else source
     prompts = load_data(source, **options, response="")
-    column = guess_column([SUREST_ANSWERS], list(dict.fromkeys(name for extras in prompts.extras for name in extras)))
-    if column and (kind == "examples" or not all(is_filled(extras.get(column)) for extras in prompts.extras)):
+    extras = prompts.extras
+    column = guess_column([SUREST_ANSWERS], list(dict.fromkeys(name for cells in extras for name in cells)))
+    if column and (kind == "examples" or not all(is_filled(cells.get(column)) for cells in extras)):
         return load_data(source, **options, response=column)
     return prompts
 

@@ -266,14 +266,16 @@ def visible_files(folder: Path) -> list[Path]:
     seen_folders = {folder.resolve(), *folder.resolve().parents}
     while links:
         link = links.pop(0)
-        if link.resolve() in seen_folders:
+        target = link.resolve()
+        if target in seen_folders:
             continue
-        seen_folders.add(link.resolve())
+        seen_folders.add(target)
         linked_files, further_links = _walk(link, folder)
         links += further_links
         for file in linked_files:
-            if (folder / file).resolve() not in seen_files:
-                seen_files.add((folder / file).resolve())
+            real_file = (folder / file).resolve()
+            if real_file not in seen_files:
+                seen_files.add(real_file)
                 files.append(file)
     return sorted(files, key=_natural_order)
 

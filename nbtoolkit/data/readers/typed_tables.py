@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pyarrow.parquet import ParquetFile
 
 # From here on, a float no longer tells one whole number from the next.
-_LARGEST_EXACT_FLOAT = 2**53
+LARGEST_EXACT_FLOAT = 2**53
 # Rows that may hold whole images pass into Python a few at a time.
 _IMAGE_BATCH_ROWS = 16
 
@@ -98,7 +98,7 @@ def _was_whole_numbers(column: Series) -> bool:
     if column.dtype != float or not column.hasnans:
         return False
     values = column.dropna()
-    return bool((values % 1 == 0).all() and (values.abs() < _LARGEST_EXACT_FLOAT).all())
+    return bool((values % 1 == 0).all() and (values.abs() < LARGEST_EXACT_FLOAT).all())
 
 
 def _frame_rows(frame: DataFrame) -> Iterator[Fields]:
